@@ -1,0 +1,18 @@
+"""What the training step asks of a loader."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+
+class Batches(Protocol):
+    """Step `s` trains on `images[order[s % len(order)]]`.
+
+    A CUDA graph holds these tensors by address, so a loader changes them only in place.
+    """
+
+    images: Tensor  # uint8 [n, H, W, C], on the training device
+    order: Tensor  # int64 [T, batch], on the training device
+
+    def prepare(self, step: int) -> None:
+        """Make the tensors right for `step`. Called on the host before every step, in any order."""
