@@ -1,0 +1,1 @@
+"""Images in, batches out: sources -> decoded uint8 cache -> resident batches, or a stream."""

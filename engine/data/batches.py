@@ -12,6 +12,7 @@ class Batches(Protocol):
     """
 
     images: Tensor  # uint8 [n, H, W, C], on the training device
+    labels: Tensor  # int64 [n]: the class of each row of `images`, or -1 for none
     order: Tensor  # int64 [T, batch], on the training device
 
     def prepare(self, step: int) -> None:

@@ -1,0 +1,33 @@
+"""Which images a step trains on: a pure function of the seed and the step."""
+
+from functools import lru_cache
+
+import numpy as np
+
+ROUND_IMAGES = 1 << 16  # a small set is shuffled many epochs at a time, to spread the generator's cost
+
+
+class Order:
+    """Shuffled epochs laid end to end. Each step takes the next `batch` images for each rank in turn."""
+
+    def __init__(self, count: int, batch: int, seed: int, rank: int = 0, ranks: int = 1) -> None:
+        self.count, self.batch, self.seed, self.rank, self.ranks = count, batch, seed % 2**64, rank, ranks
+        self._epochs = -(-ROUND_IMAGES // count)
+        self._round = lru_cache(2)(self._shuffle)
+
+    def _shuffle(self, number: int) -> np.ndarray:
+        epochs = np.tile(np.arange(self.count, dtype=np.int64), (self._epochs, 1))
+        return np.random.default_rng([self.seed, number]).permuted(epochs, axis=1).ravel()
+
+    def indices(self, step: int, steps: int) -> np.ndarray:
+        """int64 [steps, batch]: this rank's images, from `step` on."""
+        length, stride = self._epochs * self.count, self.ranks * self.batch
+        start, stop = step * stride, (step + steps) * stride
+        rounds = range(start // length, -(-stop // length))
+        taken = [self._round(r)[max(start - r * length, 0) : stop - r * length] for r in rounds]
+        return np.concatenate(taken).reshape(steps, self.ranks, self.batch)[:, self.rank]
+
+    def positions(self, step: int) -> np.ndarray:
+        """[batch, 2] in [0, 1): how far across and down its image each patch of `step` lies."""
+        seed = np.random.SeedSequence([self.seed, step], spawn_key=[1])  # apart from the shuffles
+        return np.random.default_rng(seed).random((self.ranks, self.batch, 2))[self.rank]

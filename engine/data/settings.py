@@ -1,0 +1,50 @@
+"""The data keys of a run's configuration. Imports nothing heavy, so that `--help` stays quick."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from ganforge.errors import UserError
+
+MAX_SIDE = 4096
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    # What a picture looks like
+    size: tuple[int, int] | Literal["auto"] = "auto"  # width, height; auto is 64x64, or less for tiny images
+    channels: int | Literal["auto"] = "auto"  # 1 grey, 3 colour, 4 with alpha; auto is 1 or 3
+    fit: Literal["crop", "pad", "stretch", "patch"] = "crop"  # patch: random windows at native resolution
+    resample: Literal["smooth", "nearest"] = "smooth"  # nearest keeps pixel art crisp
+    background: int = 255  # grey level of padding, and behind transparency
+    white_level: float | Literal["auto"] = "auto"  # the value that is white in 16-bit and float images
+
+    # Which pictures
+    classes: tuple[str, ...] = ()  # none named: all
+    include: tuple[str, ...] = ()  # glob patterns on the path inside the data
+    exclude: tuple[str, ...] = ()
+    split: Literal["train", "val", "test", "all"] = "train"
+    holdout: float = 0.0  # share of unsplit data that becomes the test split
+
+    # How they are loaded
+    loader: Literal["auto", "resident", "cache", "dali"] = "auto"
+    memory_gb: float | Literal["auto"] = "auto"  # for decoded pictures; auto is half of what is free
+    cache_dir: str = ""  # empty: $GANFORGE_CACHE, or else ganforge under the user's cache folder
+    cache_gb: float = 50.0
+    workers: int = 0  # decoding processes; 0: as many as the process may use
+
+    def __post_init__(self) -> None:
+        sized = self.size == "auto" or all(1 <= side <= MAX_SIDE for side in self.size)
+        rules = {
+            "size": (sized, f"between 1 and {MAX_SIDE} on each side"),
+            "channels": (self.channels in ("auto", 1, 3, 4), "1, 3, 4 or auto"),
+            "background": (0 <= self.background <= 255, "between 0 and 255"),
+            "white_level": (self.white_level == "auto" or 0 < self.white_level < math.inf, "above 0"),
+            "holdout": (0 <= self.holdout < 1, "at least 0 and below 1"),
+            "memory_gb": (self.memory_gb == "auto" or 0 < self.memory_gb < math.inf, "above 0"),
+            "cache_gb": (0 < self.cache_gb < math.inf, "above 0"),
+            "workers": (0 <= self.workers <= 1024, "between 0 and 1024"),
+        }
+        for key, (valid, rule) in rules.items():
+            if not valid:
+                raise UserError(f"{key} must be {rule}, not {getattr(self, key)!r}.")
