@@ -1,0 +1,1 @@
+"""How a step runs: precision, kernels, compilation and graph capture."""

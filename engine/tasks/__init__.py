@@ -1,0 +1,1 @@
+"""Each task is one step function and the state that it changes."""

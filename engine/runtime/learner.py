@@ -1,0 +1,130 @@
+"""A task made ready to run: planned, raced, compiled, captured and checked."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from ganforge.config import Config
+from ganforge.data.batches import Batches
+from ganforge.errors import UserError
+from ganforge.kernels import passes
+from ganforge.kernels.race import passes_of
+from ganforge.kernels.replay import capture
+from ganforge.tasks.generate import METRICS, Generate
+
+from .capture import compile_step
+from .checks import cached_race, disagreement
+from .host import keep_freed_memory
+from .plan import DTYPES, Plan, choose_plan, hardware
+
+
+class Learner:
+    """`stored` is the plan of the run being resumed. The budget left decides whether compiling pays."""
+
+    def __init__(
+        self, config: Config, batches: Batches, *, stored: Plan | None = None, steps_left: int | None = None,
+        seconds_left: float | None = None, say: Callable[[str], None],
+    ) -> None:  # fmt: skip
+        self.config, self.batches, self.device, self.steps = config, batches, batches.images.device, 0
+        reuse = stored is not None and stored.hardware == hardware(self.device)
+        self.plan = stored if stored and reuse else choose_plan(config, self.device, steps_left, seconds_left)
+        torch.set_num_threads(self.plan.threads)
+        if self.device.type == "cpu":
+            keep_freed_memory()
+        self.rng = torch.Generator(self.device).manual_seed(config.seed + 1)  # the weights took `seed`
+        while True:
+            try:
+                self._prepare(say)
+                return
+            except torch.OutOfMemoryError:
+                raise UserError("the device ran out of memory: lower --batch or --size") from None
+            except Exception as fault:
+                self.plan = self._retreat(fault)
+
+    def _prepare(self, say: Callable[[str], None]) -> None:
+        plan, cuda = self.plan, self.device.type == "cuda"
+        task = self.task = Generate(self.config, self.batches, DTYPES[plan.precision], plan.kernels == "triton")
+        self._run: Callable[[], object] = lambda: (task.draw(self.rng), task.step())
+        if not (cuda or plan.compile):
+            return
+        start = self.state()
+        self.batches.prepare(0)
+        try:
+            if cuda and plan.kernels == "triton" and not plan.verdicts:
+                say("Checking the kernels and racing them against cuDNN")
+                with self._backend():
+                    verdicts = cached_race(passes_of(self._run), self.device, self.config.kernels == "triton")
+                faults = [f"left out of {name}: {fault}" for name, v in verdicts.items() for fault in v.faults]
+                if faults and self.config.kernels == "triton":
+                    raise RuntimeError(faults[0])
+                self.plan = replace(plan, verdicts=verdicts, notes=(*plan.notes, *faults))
+            with self._backend():
+                if plan.compile:
+                    say("Compiling the step")
+                    compiled = compile_step(task.step)
+                    self._run = lambda: (task.draw(self.rng), compiled())
+                if plan.graph:
+                    self._run = capture(self._run, rng=self.rng).replay
+                self.load(start)
+                self._run()
+                if problem := disagreement(task):
+                    raise RuntimeError(problem)
+        finally:
+            self.load(start)  # warming up has trained the model
+
+    def _retreat(self, fault: Exception) -> Plan:
+        """The plan without its most elaborate part. A part that was asked for by name is never dropped."""
+        plan, why = self.plan, f"{type(fault).__name__}: {str(fault).strip().partition(chr(10))[0]}"
+        if plan.compile and self.config.compile == "auto":
+            return replace(plan, compile=False, notes=(*plan.notes, f"without compiling, after {why}"))
+        if plan.kernels == "triton" and self.config.kernels == "auto":
+            return replace(plan, kernels="torch", verdicts={}, notes=(*plan.notes, f"without Triton, after {why}"))
+        if plan.compile or plan.kernels == "triton":
+            raise UserError(f"the path set by compile= or kernels= failed: {why}. Leave the setting out") from fault
+        raise fault
+
+    @contextlib.contextmanager
+    def _backend(self) -> Iterator[None]:
+        """The plan's choices, for as long as kernels are being launched or recorded."""
+        exact, verdicts = self.config.deterministic, self.plan.verdicts
+        with (
+            torch.backends.cudnn.flags(enabled=True, benchmark=not exact, deterministic=exact, allow_tf32=True),
+            passes.choosing(lambda job: verdicts[str(job)].tile) if verdicts else contextlib.nullcontext(),
+            torch.enable_grad(),
+        ):
+            yield
+
+    def step(self) -> None:
+        """On CUDA this only queues the work."""
+        self.batches.prepare(self.steps)
+        with contextlib.nullcontext() if self.plan.graph else self._backend():
+            self._run()
+        self.steps += 1
+
+    def metrics(self) -> dict[str, float]:
+        """Of the latest step, which this waits for."""
+        return dict(zip(METRICS, self.task.metrics.tolist(), strict=True))
+
+    def state(self) -> dict[str, Tensor]:
+        """A copy of all training state, on the CPU."""
+        live = self.task.tensors() | {f"rng.{self.device.type}": self.rng.get_state()}
+        return {name: t.to("cpu", copy=True).contiguous() for name, t in live.items()}
+
+    def load(self, state: dict[str, Tensor]) -> None:
+        """Copies in place, because a captured graph holds the addresses."""
+        for name, tensor in self.task.tensors().items():
+            if name in state or not name.endswith((".scale", ".calm")):  # only fp16 runs store a loss scale
+                tensor.copy_(state[name])
+        for optimizer in self.task.optimizers.values():
+            optimizer.refresh()
+        self.steps = int(state["steps"])
+        if (rng := state.get(f"rng.{self.device.type}")) is not None:
+            self.rng.set_state(rng)
+        else:  # another kind of device wrote it
+            self.rng.manual_seed(self.config.seed + 1 + self.steps)
+
+    def generator(self) -> nn.Module:
+        return self.task.generator()

@@ -1,0 +1,77 @@
+"""Adam over fp32 master weights, with everything that changes held in tensors."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from ganforge.kernels.adam import adam, starts, views
+
+ROWS = ("master", "m", "v", "average")
+AVERAGE_RAMP = 0.05  # the average's half-life is at most this share of the run so far
+SCALE_START, SCALE_GROWTH_STEPS = 2.0**16, 2000  # fp16 loss scaling, as in torch.amp.GradScaler
+
+
+class Optimizer:
+    """Takes over a network: its filters become working copies in `dtype`, so no pass has to cast them."""
+
+    def __init__(
+        self, net: nn.Module, lr: float, betas: tuple[float, float], dtype: torch.dtype, triton: bool,
+        half_life_steps: float = 0,
+    ) -> None:  # fmt: skip
+        self.net, self.betas, self.triton, self.half_life_steps = net, betas, triton, half_life_steps
+        self.weights: list[Tensor] = list(net.parameters())
+        device = self.weights[0].device
+        self.flat = torch.zeros(4 if half_life_steps else 3, starts(self.weights)[-1], device=device)
+        with torch.no_grad():
+            torch._foreach_copy_(views(self.flat[0], self.weights), self.weights)
+            self.flat[3:] = self.flat[0]
+        for weight in self.weights:
+            weight.data = weight.data.to(dtype if weight.dim() > 1 else torch.float32)
+        start = {"updates": 0.0, "lr": lr} | ({"scale": SCALE_START, "calm": 0.0} if dtype == torch.float16 else {})
+        self.scalars = {name: torch.full((), value, device=device) for name, value in start.items()}
+
+    def minimise(self, loss: Tensor) -> None:
+        """One update. Only the gradients that lead to this network's weights are computed."""
+        updates, scale = self.scalars["updates"], self.scalars.get("scale")
+        grads = list(torch.autograd.grad(loss if scale is None else loss * scale, self.weights))
+        with torch.no_grad():
+            divisor = None if scale is None else self._rescale(grads)
+            updates += 1 if divisor is None else divisor != 0
+            rate = None
+            if self.half_life_steps:
+                rate = 1 - torch.exp2(-1 / (updates * AVERAGE_RAMP).clamp(max=self.half_life_steps))
+            adam(grads, self.weights, self.flat, updates, self.scalars["lr"], rate, divisor, *self.betas, self.triton)
+
+    def _rescale(self, grads: list[Tensor]) -> Tensor:
+        """Adapts the loss scale. Returns the one that these gradients carry, or 0 if they overflowed."""
+        scale, calm = self.scalars["scale"], self.scalars["calm"]
+        finite = torch.stack([grad.sum(dtype=torch.float32) for grad in grads]).sum().isfinite()
+        divisor = scale * finite
+        calm.copy_((calm + 1) % SCALE_GROWTH_STEPS * finite)
+        scale.copy_((scale * torch.where(finite, 1 + (calm == 0), 0.5)).clamp(2.0**-14, 2.0**24))
+        return divisor
+
+    @contextlib.contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Passes made inside will not compute this network's weight gradients."""
+        self.net.requires_grad_(False)
+        try:
+            yield
+        finally:
+            self.net.requires_grad_(True)
+
+    def row(self, name: str) -> dict[str, Tensor]:
+        names = (name for name, _ in self.net.named_parameters())
+        return dict(zip(names, views(self.flat[ROWS.index(name)], self.weights), strict=True))
+
+    def tensors(self) -> dict[str, Tensor]:
+        """All state by name, live. It is the same in every precision, but for the loss scale."""
+        rows = {f"{row}.{name}": t for row in ROWS[: len(self.flat)] for name, t in self.row(row).items()}
+        return rows | {f"buffer.{name}": t for name, t in self.net.named_buffers()} | self.scalars
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        """Remakes the working copies after the state was written from outside."""
+        torch._foreach_copy_(self.weights, views(self.flat[0], self.weights))

@@ -1,0 +1,129 @@
+"""The plan: how a run computes. It is chosen once, printed and stored, and chosen again on other hardware."""
+
+import json
+import os
+import platform
+import shutil
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Self
+
+import torch
+
+from ganforge.config import Config
+from ganforge.errors import UserError
+from ganforge.kernels.dialect import INSTALLED, INTERPRETED, triton
+from ganforge.kernels.launch import obstacle
+from ganforge.kernels.race import Verdict
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+# Compiling saves a few percent of a GPU step, so only a run at least this long earns back its start-up.
+COMPILE_FROM_SECONDS, COMPILE_FROM_STEPS = 300, 300_000
+
+
+@dataclass(frozen=True)
+class Plan:
+    hardware: str
+    precision: str
+    kernels: str  # "triton" or "torch"
+    compile: bool
+    graph: bool
+    threads: int
+    verdicts: dict[str, Verdict] = field(default_factory=dict)  # the race's, for each convolution pass
+    notes: tuple[str, ...] = ()  # why a faster path was not taken
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        fields = json.loads(text)
+        verdicts = {name: Verdict.from_dict(each) for name, each in fields["verdicts"].items()}
+        return cls(**fields | {"verdicts": verdicts, "notes": tuple(fields["notes"])})
+
+    def describe(self) -> list[str]:
+        path = [self.precision, "channels-last", "Triton kernels" if self.kernels == "triton" else "PyTorch operators"]
+        path += ["compiled"] * self.compile + ["one CUDA graph" if self.graph else f"{self.threads} threads"]
+        lines = [self.hardware, ", ".join(path)]
+        if self.verdicts:
+            lost = [name for name, verdict in self.verdicts.items() if verdict.tile is None]
+            lines.append(f"Triton runs {len(self.verdicts) - len(lost)} of {len(self.verdicts)} convolution passes")
+            lines += [f"cuDNN runs {name}" for name in lost]
+        return [*lines, *self.notes]
+
+
+def choose_device(name: str | None) -> torch.device:
+    if name not in (None, "cpu", "cuda"):
+        raise UserError(f"unknown device {name!r}: use cpu or cuda")
+    if name == "cuda" and not torch.cuda.is_available():
+        raise UserError("no CUDA device is available: use --device cpu, or run `ganforge doctor` to see why")
+    if name == "cpu" or not torch.cuda.is_available():
+        return torch.device("cpu")
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def usable_cores() -> int:
+    """PyTorch's own count, within a container's CPU quota, which PyTorch does not see."""
+    cores, quota = torch.get_num_threads(), Path("/sys/fs/cgroup/cpu.max")
+    if quota.exists() and (words := quota.read_text().split())[0] != "max":
+        cores = min(cores, max(1, round(int(words[0]) / int(words[1]))))
+    return cores
+
+
+def native_precision(device: torch.device) -> str:
+    """bf16 only where the hardware has it: the library's own checks count emulation."""
+    if device.type == "cuda":
+        capability = torch.cuda.get_device_capability(device)
+        return "bf16" if capability >= (8, 0) else "fp16" if capability >= (7, 0) else "fp32"
+    in_use = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
+    return "bf16" if in_use and torch.cpu._is_avx512_bf16_supported() else "fp32"
+
+
+def hardware(device: torch.device) -> str:
+    """All that a plan depends on."""
+    if device.type == "cuda":
+        name = f"{torch.cuda.get_device_name(device)}, cuDNN {torch.backends.cudnn.version()}"
+        name += f", Triton {triton.__version__}" if INSTALLED else ""
+    else:
+        name = f"{platform.machine()} CPU, {torch.backends.cpu.get_cpu_capability()}"
+        name += " with bf16" * (native_precision(device) == "bf16")
+    return f"{name}, torch {torch.__version__}"
+
+
+def missing_compiler(variable: str, *names: str) -> str | None:
+    wanted = [os.environ[variable]] if variable in os.environ else names
+    return None if any(map(shutil.which, wanted)) else f"no compiler was found ({' or '.join(wanted)})"
+
+
+def kernels_obstacle(device: torch.device, precision: str) -> str | None:
+    # Triton builds its launchers with the C compiler.
+    return obstacle(device, DTYPES[precision]) or (None if INTERPRETED else missing_compiler("CC", "gcc", "clang"))
+
+
+def compile_obstacle(device: torch.device) -> str | None:
+    if device.type != "cuda":
+        return missing_compiler("CXX", "g++", "clang++", "cl")
+    return missing_compiler("CC", "gcc", "clang") if INSTALLED else "Triton is not installed"
+
+
+def choose_plan(config: Config, device: torch.device, steps: int | None, seconds: float | None) -> Plan:
+    """By fixed rules; the race fills in the verdicts later. A path asked for by name must be available."""
+    cuda, notes = device.type == "cuda", []
+    precision = native_precision(device) if config.precision == "auto" else config.precision
+
+    def available(setting: str, forced: bool, wanted: bool, why_not: str | None) -> bool:
+        if forced and why_not:
+            raise UserError(f"{setting} cannot be used: {why_not}. Leave the setting out")
+        if wanted and why_not:
+            notes.append(f"without {setting}: {why_not}")
+        return (forced or wanted) and not why_not
+
+    long = (seconds or 0) >= COMPILE_FROM_SECONDS or (steps or 0) >= COMPILE_FROM_STEPS
+    wanted = cuda and config.kernels == "auto"
+    fused = available("kernels=triton", config.kernels == "triton", wanted, kernels_obstacle(device, precision))
+    wanted = cuda and long and config.compile == "auto"
+    compiled = available("compile=true", config.compile is True, wanted, compile_obstacle(device))
+    threads = config.threads or usable_cores()
+    kernels = "triton" if fused else "torch"
+    return Plan(hardware(device), precision, kernels, compiled, cuda and config.graph, threads, notes=tuple(notes))

@@ -1,0 +1,106 @@
+"""Adam, the weight average and the low-precision copy of a whole network, in one launch.
+
+    m += (1 - beta1) (g - m);   v += (1 - beta2) (g^2 - v)
+    master -= lr / (1 - beta1^t) m / (sqrt(v / (1 - beta2^t)) + eps)
+    average += rate (master - average);   weight = master, rounded to the weight's type
+
+`state` is fp32 [3 or 4, P]: master, m, v and the average, each tensor in its memory order and padded to
+whole blocks. Gradients are read where autograd left them and weights are written where the network reads
+them, so nothing is gathered or cast on the way.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .dialect import jit, tl
+from .launch import KNOBS, await_inputs, cdiv, launch
+
+BLOCK = 1024
+EPS = 1e-8
+
+
+def starts(weights: Sequence[Tensor]) -> list[int]:
+    """Where each weight begins in a row of the state; last comes P."""
+    return [0, *itertools.accumulate(cdiv(weight.numel(), BLOCK) * BLOCK for weight in weights)]
+
+
+def views(row: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
+    """One row of the state, as tensors shaped like the weights."""
+    return [row[at:].as_strided(w.shape, w.stride()) for at, w in zip(starts(weights), weights, strict=False)]
+
+
+def reference(
+    grads: list[Tensor], weights: list[Tensor], state: Tensor, step: Tensor, lr: Tensor,
+    rate: Tensor | None, scale: Tensor | None, beta1: float, beta2: float,
+) -> None:  # fmt: skip
+    flat = torch.zeros_like(state[0])
+    torch._foreach_copy_(views(flat, weights), grads)
+    torch._fused_adam_(
+        [state[0]], [flat], [state[1]], [state[2]], [], [step], lr=lr, beta1=beta1, beta2=beta2, eps=EPS,
+        weight_decay=0.0, amsgrad=False, maximize=False,
+        grad_scale=scale, found_inf=None if scale is None else (scale == 0).float(),
+    )  # fmt: skip
+    if rate is not None:
+        state[3].lerp_(state[0], rate)
+    torch._foreach_copy_(weights, views(state[0], weights))
+
+
+@jit
+def _adam(
+    grads: tl.tuple, weights: tl.tuple, state: tl.tensor, step: tl.tensor, lr: tl.tensor,
+    rate: tl.tensor, scale: tl.tensor, LOG1: tl.constexpr, LOG2: tl.constexpr,
+    BETA1: tl.constexpr, BETA2: tl.constexpr, EPS: tl.constexpr,
+    STARTS: tl.constexpr, SIZES: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    start = tl.program_id(0) * BLOCK
+    at, row = start + tl.arange(0, BLOCK), tl.num_programs(0).to(tl.int64) * BLOCK
+    await_inputs(EARLY)
+    master, m, v = tl.load(state + at), tl.load(state + row + at), tl.load(state + 2 * row + at)
+    g = tl.zeros((BLOCK,), tl.float32)
+    for i in tl.static_range(len(grads)):
+        if (start >= STARTS[i]) & (start < STARTS[i + 1]):
+            g = tl.load(grads[i] + (at - STARTS[i]), at - STARTS[i] < SIZES[i], 0.0).to(tl.float32)
+    sound = True
+    if scale is not None:
+        sound = tl.load(scale) != 0
+        g /= tl.where(sound, tl.load(scale), 1.0)
+    if sound:
+        t = tl.load(step)
+        m += (1 - BETA1) * (g - m)
+        v += (1 - BETA2) * (g * g - v)
+        master -= tl.load(lr) / (1 - tl.exp(t * LOG1)) * m / (tl.sqrt(v / (1 - tl.exp(t * LOG2))) + EPS)
+        tl.store(state + at, master)
+        tl.store(state + row + at, m)
+        tl.store(state + 2 * row + at, v)
+    if rate is not None:
+        average = tl.load(state + 3 * row + at)
+        tl.store(state + 3 * row + at, average + tl.load(rate) * (master - average))
+    for i in tl.static_range(len(weights)):
+        if (start >= STARTS[i]) & (start < STARTS[i + 1]):
+            tl.store(weights[i] + (at - STARTS[i]), master, at - STARTS[i] < SIZES[i])
+
+
+def _laid_like(weight: Tensor, grad: Tensor) -> Tensor:
+    same = all(a == b or n == 1 for a, b, n in zip(grad.stride(), weight.stride(), weight.shape, strict=True))
+    return grad if same else torch.empty_like(weight).copy_(grad)
+
+
+@torch.library.custom_op("ganforge::adam", mutates_args=["weights", "state"])
+def adam(
+    grads: list[Tensor], weights: list[Tensor], state: Tensor, step: Tensor, lr: Tensor,
+    rate: Tensor | None, scale: Tensor | None, beta1: float, beta2: float, triton: bool,
+) -> None:  # fmt: skip
+    """`step` counts this update. `scale` divides the gradients; 0 says that they overflowed, and skips them."""
+    if not triton:
+        return reference(grads, weights, state, step, lr, rate, scale, beta1, beta2)
+    logs = [math.log(max(beta, 1e-30)) for beta in (beta1, beta2)]
+    layout = tuple(starts(weights)), tuple(weight.numel() for weight in weights)
+    tensors = (tuple(map(_laid_like, weights, grads)), tuple(weights), state, step, lr, rate, scale)
+    grid = (state.shape[1] // BLOCK,)
+    launch(_adam, grid, state.device, *tensors, *logs, beta1, beta2, EPS, *layout, BLOCK, num_warps=KNOBS["adam"])

@@ -1,0 +1,127 @@
+"""The fused blocks as modules. Each holds ordinary `torch.nn` layers, which are also its reference."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from .chain import Settings, TrainingChain, chain_infer
+from .dialect import INTERPRETED
+from .launch import obstacle
+
+Kernels = Literal["auto", "triton", "torch"]
+Convolution = nn.Conv2d | nn.ConvTranspose2d
+
+
+class ConvBlock(nn.Sequential):
+    """Stands in for `nn.Sequential(conv, [BatchNorm2d], [ReLU | LeakyReLU | Tanh])`, with the same state.
+
+    With `kernels = "auto"` it runs fused in bf16 or fp16 (autocast counts) on a supported GPU, and as its
+    layers elsewhere. `"triton"` raises where that cannot be, and `"torch"` never fuses.
+    """
+
+    kernels: Kernels = "auto"
+
+    def __init__(self, conv: Convolution, *rest: nn.Module) -> None:
+        super().__init__(conv.to(memory_format=torch.channels_last), *rest)  # type: ignore[call-overload]
+        self.describe()
+
+    def describe(self) -> tuple[Settings, list[Tensor], list[Tensor]]:
+        """Settings, parameters and running statistics, as the chain ops take them."""
+        conv, *rest = self
+        norm = rest.pop(0) if rest and isinstance(rest[0], nn.BatchNorm2d) else None
+        act = rest.pop() if rest and isinstance(rest[-1], (nn.ReLU, nn.LeakyReLU, nn.Tanh)) else None
+        slope = 0.0 if isinstance(act, nn.ReLU) else getattr(act, "negative_slope", 1.0)
+        if rest or not isinstance(conv, (nn.Conv2d, nn.ConvTranspose2d)) or slope < 0:
+            raise ValueError("a block is a convolution, then BatchNorm2d, then ReLU, LeakyReLU or Tanh")
+        pairs = (conv.stride, conv.padding, conv.output_padding)
+        plain = conv.groups == 1 and conv.dilation == (1, 1) and conv.padding_mode == "zeros"
+        if not plain or any(isinstance(pair, str) or pair[0] != pair[1] for pair in pairs):
+            raise ValueError("a block needs one stride and one zero padding, and no groups or dilation")
+        parameters = [conv.weight.permute(0, 2, 3, 1)] + ([] if conv.bias is None else [conv.bias])
+        running, eps, momentum = [], 0.0, 0.0
+        if isinstance(norm, nn.BatchNorm2d):
+            running = [t for t in (norm.running_mean, norm.running_var, norm.num_batches_tracked) if t is not None]
+            if not (norm.affine and running) or norm.momentum is None:
+                raise ValueError("a block's BatchNorm2d needs affine, track_running_stats and a momentum")
+            parameters, eps, momentum = [*parameters, norm.weight, norm.bias], norm.eps, norm.momentum
+        stride, pad, output_pad = (float(pair[0]) for pair in pairs)
+        flags = (conv.bias is not None, bool(running))
+        settings = Settings(
+            conv.transposed, stride, pad, output_pad, *flags, eps, momentum, slope, isinstance(act, nn.Tanh)
+        )
+        return settings, parameters, running
+
+    def unfused(self, x: Tensor) -> Tensor:
+        for layer in self:
+            x = layer(x)
+        return x
+
+    def forward(self, input: Tensor, groups: int = 1) -> Tensor:
+        return _run([self], input, groups, self.kernels)
+
+
+class ConvTransposeBNReLU(ConvBlock):
+    """A generator's block. The defaults double the height and width."""
+
+    def __init__(
+        self, in_channels: int, out_channels: int, kernel_size: int | tuple[int, int] = 4, stride: int = 2,
+        padding: int = 1, output_padding: int = 0,
+    ) -> None:  # fmt: skip
+        conv = nn.ConvTranspose2d(in_channels, out_channels, kernel_size, stride, padding, output_padding, bias=False)
+        super().__init__(conv, nn.BatchNorm2d(out_channels), nn.ReLU(inplace=True))
+
+
+class ConvBNLeakyReLU(ConvBlock):
+    """A discriminator's block. The defaults halve the height and width."""
+
+    def __init__(
+        self, in_channels: int, out_channels: int, kernel_size: int | tuple[int, int] = 4, stride: int = 2,
+        padding: int = 1, negative_slope: float = 0.2,
+    ) -> None:  # fmt: skip
+        conv = nn.Conv2d(in_channels, out_channels, kernel_size, stride, padding, bias=False)
+        super().__init__(conv, nn.BatchNorm2d(out_channels), nn.LeakyReLU(negative_slope, inplace=True))
+
+
+class BlockChain(nn.Sequential):
+    """Blocks in a row, fused across their borders too. Its `kernels` overrides theirs."""
+
+    kernels: Kernels = "auto"
+
+    def forward(self, input: Tensor, groups: int = 1) -> Tensor:
+        """With `groups`, each equal run of the batch is normalised as if it were a call of its own."""
+        return _run(list(self), input, groups, self.kernels)  # type: ignore[arg-type]
+
+
+def _run(blocks: Sequence[ConvBlock], x: Tensor, groups: int, kernels: Kernels) -> Tensor:
+    if x.shape[0] % groups:
+        raise ValueError(f"a batch of {x.shape[0]} does not split into {groups} groups")
+    # Autocast skips custom ops, so follow it by hand.
+    cast = x.device.type != "meta" and x.dtype != torch.float64 and torch.is_autocast_enabled(x.device.type)
+    dtype = torch.get_autocast_dtype(x.device.type) if cast else x.dtype
+    modes = {layer.training for block in blocks for layer in block if isinstance(layer, nn.BatchNorm2d)}
+    why_not = None if kernels == "torch" or x.is_meta else obstacle(x.device, dtype)
+    if False in modes and (True in modes or torch.is_grad_enabled()):
+        why_not = "a BatchNorm in eval mode is fused only for inference, under torch.no_grad()"
+    if x.dim() != 4 or x.numel() == 0:
+        why_not = "the kernels need a batch of at least one image"
+    if kernels == "triton" and why_not:
+        raise RuntimeError(f"cannot run the Triton kernels: {why_not}")
+
+    if kernels == "torch" or why_not or (kernels == "auto" and (INTERPRETED or x.is_meta)):
+        parts = list(x.chunk(groups)) if groups > 1 else [x]
+        for block in blocks:
+            parts = [block.unfused(part) for part in parts]
+        return torch.cat(parts) if groups > 1 else parts[0]
+
+    settings, parameters, running = [], [], []
+    for block in blocks:
+        own, (weight, *vectors), statistics = block.describe()
+        settings += [float(value) for value in own]
+        parameters += [weight.to(dtype), *vectors]
+        running += statistics
+    x = x.permute(0, 2, 3, 1).to(dtype).contiguous()
+    if False in modes:
+        return chain_infer(x, parameters, running, settings).permute(0, 3, 1, 2)
+    return TrainingChain.apply(running, settings, groups, x, *parameters).permute(0, 3, 1, 2)

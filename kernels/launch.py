@@ -1,0 +1,98 @@
+"""How every kernel is launched, and what it may assume about the chip."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from .dialect import INSTALLED, INTERPRETED, gdc_launch_dependents, gdc_wait, jit, tl
+
+KNOBS = {"pdl": 1, "side": 1, "direct": 32, "cells": 8192, "bc": 64, "nwarps": 4, "adam": 4}
+
+
+class Chip(NamedTuple):
+    capability: int  # 90 for sm_90
+    processors: int
+    shared_bytes: int  # the most that one program may use
+
+
+CHIPS = {
+    80: Chip(80, 108, 166_912),  # A100
+    89: Chip(89, 128, 101_376),  # RTX 4090
+    90: Chip(90, 132, 232_448),  # H100
+    120: Chip(120, 170, 101_376),  # RTX 5090
+}
+
+_compiling: tuple[Chip, list[Any]] | None = None
+
+
+@functools.cache
+def _cuda_chip(device: torch.device) -> Chip:
+    gpu = torch.cuda.get_device_properties(device)
+    return Chip(gpu.major * 10 + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
+
+
+def chip_of(device: torch.device) -> Chip:
+    if _compiling:
+        return _compiling[0]
+    # The interpreter plays a small Hopper, so that it takes the same branches.
+    return _cuda_chip(device) if device.type == "cuda" else CHIPS[90]._replace(processors=4)
+
+
+def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why the kernels cannot run on such tensors, or None if they can."""
+    if not INSTALLED:
+        return "Triton is not installed"
+    if INTERPRETED:
+        return None if dtype in (torch.float32, torch.float16) else "the interpreter needs fp32 or fp16"
+    if device.type != "cuda" or torch.version.hip:
+        return "the kernels need an NVIDIA GPU"
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return "the kernels need compute capability 8.0 or later"
+    return None if dtype in (torch.bfloat16, torch.float16) else "the kernels need bf16 or fp16"
+
+
+@contextlib.contextmanager
+def compile_only(chip: Chip) -> Iterator[list[Any]]:
+    """Inside, a launch compiles its kernel and adds it to the yielded list, and nothing runs."""
+    global _compiling
+    _compiling = (chip, [])
+    try:
+        yield _compiling[1]
+    finally:
+        _compiling = None
+
+
+@jit
+def await_inputs(EARLY: tl.constexpr) -> None:
+    """Every kernel calls this before it touches memory: see `launch`."""
+    if EARLY:
+        gdc_wait()
+    if EARLY == 2:
+        gdc_launch_dependents()
+
+
+def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any) -> None:
+    """From sm_90 on, a kernel is set up while its predecessor drains (programmatic dependent launch)."""
+    early = KNOBS["pdl"] if chip_of(device).capability >= 90 and not INTERPRETED else 0
+    if early == 3:
+        early = 2 if "tile" in kernel.arg_names else 1
+    with torch.cuda.device(device if device.type == "cuda" else -1):
+        binary = kernel.run(
+            *args, grid=grid, warmup=bool(_compiling), EARLY=early, launch_pdl=bool(early), **options
+        )
+    if _compiling:
+        _compiling[1].append(binary)
+
+
+def cdiv(a: int, b: int) -> int:
+    return (a + b - 1) // b
+
+
+def power_of_two(n: int) -> int:
+    """The least power of two that holds n."""
+    return 1 << (n - 1).bit_length()

@@ -1,0 +1,152 @@
+"""Never wrong, never slower: each pass is checked on its real shape, then raced against cuDNN."""
+
+import functools
+import hashlib
+import math
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from . import passes, tail
+from .dialect import triton
+from .launch import chip_of, compile_only
+from .replay import capture
+from .shapes import Pass, Tile
+from .tail import Outputs
+from .tiles import candidates
+
+BUDGET_SECONDS = 20.0
+
+
+@dataclass(frozen=True)
+class Verdict:
+    tile: Tile | None  # None is cuDNN, followed by the tail as a launch of its own
+    triton_us: float | None = None  # of the fastest correct tile
+    cudnn_us: float | None = None
+    faults: tuple[str, ...] = ()
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> Self:
+        return cls(**fields | {"tile": fields["tile"] and Tile(**fields["tile"]), "faults": tuple(fields["faults"])})
+
+
+@functools.cache
+def source_hash() -> str:
+    """Changes with the kernels' source, for caches to key on."""
+    sources = sorted(Path(__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
+
+
+def passes_of(work: Callable[[], object]) -> list[Pass]:
+    """Runs `work` once with cuDNN's convolutions, and lists the passes that it makes."""
+    seen: dict[Pass, None] = {}
+    with passes.choosing(seen.setdefault):  # type: ignore[arg-type]
+        work()
+    return list(seen)
+
+
+def example(job: Pass, device: torch.device) -> tuple[Tensor, Tensor, Outputs]:
+    """Seeded random operands that give results near 1."""
+    rng = torch.Generator(device).manual_seed(0)
+
+    def normal(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.randn(shape, generator=rng, device=device, dtype=dtype)
+
+    first, second, result = job.shapes
+    channels, terms = result[-1], job.flops / 2 / math.prod(result)
+    operands: tuple[Tensor, ...] = ()
+    if job.tail.kind == "infer":
+        operands = (normal(channels), normal(channels), normal(channels), normal(channels).exp())
+    elif job.tail.kind == "gate":
+        operands = (normal(*result, dtype=job.dtype).tanh(),)
+    elif job.tail.kind == "gate+sums":
+        operands = (normal(*result, dtype=job.dtype), normal(job.groups, 4, channels))
+    out = torch.empty(result, device=device, dtype=job.dtype)
+    a, b = normal(*first, dtype=job.dtype), normal(*second, dtype=job.dtype) / terms**0.5
+    return a, b, Outputs(out, normal(channels) if job.tail.bias else None, operands)
+
+
+def expected(job: Pass, a: Tensor, b: Tensor, to: Outputs, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
+        return tail.reference(passes.reference(job, a.to(dtype), b.to(dtype)), job.tail, to, job.groups)
+
+
+def error(
+    job: Pass, tile: Tile | None, a: Tensor, b: Tensor, to: Outputs, truth: tuple[Tensor, Tensor | None]
+) -> float:
+    """Relative error of the stored tensor or of the sums, whichever is worse. Anything unwritten gives NaN."""
+    (out, sums), _ = truth, to.out.fill_(math.nan)
+    partial = passes.run_with(job, tile, a, b, to)
+    errors = [(to.out - out).norm() / out.norm()]
+    if sums is not None:
+        first, second, count = partial.to(out.dtype).unbind(2)
+        pixels = out.numel() / out.shape[-1] / job.groups
+        # Rounding noise in a sum grows with the root of its length, and a mean is a sum over `pixels`.
+        noise = out.norm()
+        if job.tail.kind == "moments":
+            mean = (first * count).sum(1, keepdim=True) / count.sum(1, keepdim=True)
+            second = (second + count * (first - mean) ** 2) / 2
+            first, sums = first * count, torch.stack([sums[:, 0] * pixels, sums[:, 1] / 2], 1)
+        merged = torch.stack([first.sum(1), second.sum(1)], 1)
+        errors.append((merged - sums).norm() / (4 * noise + sums.norm()))
+    return torch.stack(errors).max().item()
+
+
+def microseconds(work: Callable[[], object], repeats: int = 10) -> float:
+    """By graph replay, as in training, so that the host's launch time does not count."""
+    graph = capture(lambda: [work() for _ in range(repeats)], warm_up=work)
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(8)]
+    for mark in marks:
+        graph.replay()
+        mark.record()
+    marks[-1].synchronize()
+    return statistics.median(map(torch.cuda.Event.elapsed_time, marks, marks[1:])) * 1000 / repeats
+
+
+def precompile(entries: Iterable[tuple[Pass, Tile]], device: torch.device) -> None:
+    """On all cores. A tile that fails here fails again, with its reason, when it is run."""
+    with (
+        ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0)))) as pool,
+        triton.AsyncCompileMode(pool, ignore_errors=True),
+        compile_only(chip_of(device)),
+    ):
+        for job, tile in entries:
+            passes.run_with(job, tile, *example(job, device))
+
+
+def judge(job: Pass, tiles: Iterable[Tile], device: torch.device, forced: bool) -> Verdict:
+    """A tile may have twice cuDNN's error. With `forced`, the best one wins even if cuDNN is faster."""
+    operands = example(job, device)
+    truth = expected(job, *operands, torch.float32)
+    allowed = 2 * max(error(job, None, *operands, truth), torch.finfo(job.dtype).eps / 4)
+    times, faults = {}, []
+    for tile in tiles:
+        try:
+            if (found := error(job, tile, *operands, truth)) <= allowed:
+                times[tile] = microseconds(functools.partial(passes.run_with, job, tile, *operands))
+            else:
+                faults.append(f"{tile}: error {found:.1e}, over the {allowed:.1e} allowed")
+        except (triton.TritonError, RuntimeError) as fault:
+            faults.append(f"{tile}: {str(fault).strip().splitlines()[-1]}")
+    cudnn = microseconds(functools.partial(passes.run_with, job, None, *operands))
+    best = min(times, key=times.__getitem__, default=None)
+    wins = best is not None and (forced or times[best] < cudnn)
+    return Verdict(best if wins else None, times[best] if best else None, cudnn, tuple(faults))
+
+
+def race(jobs: list[Pass], device: torch.device, forced: bool = False) -> dict[str, Verdict]:
+    """Every pass's first tile is tried. The other two are tried if the time budget has room for them."""
+    start, chip = time.monotonic(), chip_of(device)
+    tiles = {job: candidates(job, chip) for job in jobs}
+    precompile(((job, each[0]) for job, each in tiles.items()), device)
+    depth = max(1, min(3, int(BUDGET_SECONDS * 0.75 / (time.monotonic() - start))))
+    precompile(((job, tile) for job, each in tiles.items() for tile in each[1:depth]), device)
+    return {str(job): judge(job, each[:depth], device, forced) for job, each in tiles.items()}

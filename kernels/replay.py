@@ -1,0 +1,32 @@
+"""CUDA graph capture."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+
+
+@functools.cache
+def _stream(device: int) -> torch.cuda.Stream:
+    # Urgent, so that weight gradients on their second stream give way to the critical path.
+    return torch.cuda.Stream(device, priority=-1)
+
+
+def capture(
+    work: Callable[[], object], warm_up: Callable[[], object] | None = None, rng: torch.Generator | None = None
+) -> torch.cuda.CUDAGraph:
+    """Really runs `warm_up` (by default `work`) once, then records `work`, which may draw from `rng`."""
+    graph, stream = torch.cuda.CUDAGraph(), _stream(torch.cuda.current_device())
+    if rng is not None:
+        graph.register_generator_state(rng)
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        (warm_up or work)()
+        stream.synchronize()
+        # Not `torch.cuda.graph`, which also empties the allocator's cache: the race captures a hundred times.
+        graph.capture_begin(capture_error_mode="thread_local")  # a loader's threads may go on using CUDA
+        try:
+            work()
+        finally:
+            graph.capture_end()
+    return graph

@@ -1,0 +1,116 @@
+"""The layers at a network's two ends, where a general tile would be mostly padding. Memory bounds them.
+
+`down` from an image: the whole window (48 values for k4 on RGB) is the sum of a single product.
+`up` to an image: counted from the padding's edge, all stride^2 phases of a cell read the same input
+pixels, so the phases become columns (12 for RGB) and the input is read once for each tap, not each phase.
+`head`: a window as large as the map and a few outputs, which is one dot product for each.
+
+Layouts and the reference are those of `conv.py`.
+"""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from .dialect import jit, tl
+from .launch import await_inputs, cdiv, launch
+from .shapes import Pass, Tile
+from .tail import Outputs, store_tile
+
+
+@jit
+def load_windows(x: tl.tensor, pixel: tl.tensor, real: tl.tensor, at: tl.tensor, g: tl.constexpr) -> tl.tensor:
+    """[pixels, places]: what these pixels of the small map see at these places of their flat windows."""
+    h, w = pixel // g.Q % g.P * g.stride - g.pad, pixel % g.Q * g.stride - g.pad
+    corner = x + (((pixel // (g.P * g.Q)).to(tl.int64) * g.H + h) * g.W + w) * g.C
+    r, s = at // (g.S * g.C), at // g.C % g.S
+    # The rows and columns that fall outside, as bits: the test for each value is then one instruction.
+    rows = ((1 << g.R) - 1) >> tl.maximum(h + g.R - g.H, 0) & (-1 << tl.maximum(-h, 0))
+    columns = ((1 << g.S) - 1) >> tl.maximum(w + g.S - g.W, 0) & (-1 << tl.maximum(-w, 0))
+    outside = ~tl.where(real, rows | columns << 15, 0)
+    needs = tl.where(at < g.window, 1 << r | 1 << 15 + s, 1 << 30)
+    offsets = r * (g.W * g.C) + at % (g.S * g.C)
+    return tl.load(corner[:, None] + offsets[None, :], (outside[:, None] & needs[None, :]) == 0, 0.0)
+
+
+@jit
+def _thin_down(
+    x: tl.tensor, weight: tl.tensor, to: tl.tuple, images: tl.tensor,
+    g: tl.constexpr, tail: tl.constexpr, tile: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    block, group, count = tl.program_id(0), tl.program_id(2), images * (g.P * g.Q)
+    pixel, channel = block * tile.m + tl.arange(0, tile.m), tl.program_id(1) * tile.n + tl.arange(0, tile.n)
+    at, real = tl.arange(0, tile.k), pixel < count
+    pixel += group * count
+    await_inputs(EARLY)
+    used = (at < g.window)[:, None] & (channel < g.K)[None, :]
+    filters = tl.load(weight + at[:, None] + channel[None, :] * g.window, used, 0.0)
+    total = tl.dot(load_windows(x, pixel, real, at, g), filters)
+    offsets = pixel.to(tl.int64)[:, None] * g.K + channel[None, :]
+    inside = real[:, None] & (channel < g.K)[None, :]
+    pixels, slot = tl.minimum(count - block * tile.m, tile.m), group * tl.num_programs(0) + block
+    store_tile(total, to, offsets, inside, channel, pixels, group, slot, g.K, tail)
+
+
+@jit
+def _thin_up(
+    x: tl.tensor, weight: tl.tensor, to: tl.tuple, images: tl.tensor,
+    g: tl.constexpr, tail: tl.constexpr, tile: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    TAPS_H: tl.constexpr = (g.R + g.stride - 1) // g.stride
+    TAPS_W: tl.constexpr = (g.S + g.stride - 1) // g.stride
+    CHUNKS: tl.constexpr = (g.K + tile.k - 1) // tile.k
+    cell, column = tl.program_id(0) * tile.m + tl.arange(0, tile.m), tl.arange(0, tile.n)
+    n, i, j = (cell // (ROWS * COLUMNS)).to(tl.int64), cell // COLUMNS % ROWS, cell % COLUMNS
+    a, b, channel = column // (g.stride * g.C), column // g.C % g.stride, column % g.C
+    corner = x + ((n * g.P + i) * g.Q + j) * g.K
+    await_inputs(EARLY)
+    total = tl.zeros((tile.m, tile.n), tl.float32)
+    for turn in range(TAPS_H * TAPS_W * CHUNKS):
+        t, u, k = turn // CHUNKS // TAPS_W, turn // CHUNKS % TAPS_W, turn % CHUNKS * tile.k + tl.arange(0, tile.k)
+        seen = (n < images) & (i >= t) & (i - t < g.P) & (j >= u) & (j - u < g.Q)
+        data = tl.load(corner[:, None] + (k - (t * g.Q + u) * g.K)[None, :], seen[:, None] & (k < g.K), 0.0)
+        r, s = a + t * g.stride, b + u * g.stride
+        used = (k < g.K)[:, None] & ((a < g.stride) & (r < g.R) & (s < g.S))
+        filters = tl.load(weight + k[:, None] * g.window + ((r * g.S + s) * g.C + channel), used, 0.0)
+        total = tl.dot(data, filters, total)
+    h, w = i * g.stride - g.pad, j * g.stride - g.pad
+    offsets = (((n * g.H + h) * g.W + w) * g.C)[:, None] + (a * (g.W * g.C) + column % (g.stride * g.C))
+    h, w = h[:, None] + a, w[:, None] + b
+    inside = (n < images)[:, None] & (a < g.stride) & (h >= 0) & (h < g.H) & (w >= 0) & (w < g.W)
+    store_tile(total, to, offsets, inside, channel, 0, 0, 0, g.C, tail)
+
+
+@jit
+def _head(
+    x: tl.tensor, weight: tl.tensor, to: tl.tuple,
+    g: tl.constexpr, tail: tl.constexpr, tile: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    n, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) + tl.arange(0, 1)
+    await_inputs(EARLY)
+    total = tl.zeros((tile.k,), tl.float32)
+    for start in range(0, g.window, tile.k):
+        at = start + tl.arange(0, tile.k)
+        data = tl.load(x + n * g.window + at, at < g.window, 0.0).to(tl.float32)
+        total += data * tl.load(weight + tl.program_id(1) * g.window + at, at < g.window, 0.0).to(tl.float32)
+    offsets = n * g.K + channel[None, :]
+    store_tile(tl.sum(total[None, None, :], 2), to, offsets, offsets >= 0, channel, 0, 0, 0, g.K, tail)
+
+
+def run(job: Pass, tile: Tile, x: Tensor, weight: Tensor, to: Outputs) -> Tensor:
+    """Fills `to.out`, and returns the partial sums, which only `down` from an image can take."""
+    g, images = job.g, job.batch // job.groups
+    tiles = cdiv(images * g.P * g.Q, tile.m)
+    pointers = to.pointers(job.tail, job.groups, tiles)
+    tensors, constants = (x.device, x, weight, pointers), (g, job.tail, tile)
+    options = {"num_warps": tile.warps, "num_stages": tile.stages}
+    if tile.kernel == "head":
+        launch(_head, (job.batch, g.K), *tensors, *constants, **options)
+    elif job.kind == "down":
+        launch(_thin_down, (tiles, cdiv(g.K, tile.n), job.groups), *tensors, images, *constants, **options)
+    else:
+        rows, columns = cdiv(g.H + g.pad, g.stride), cdiv(g.W + g.pad, g.stride)
+        grid = (cdiv(job.batch * rows * columns, tile.m),)
+        launch(_thin_up, grid, *tensors, job.batch, *constants, rows, columns, **options)
+    return pointers[0]

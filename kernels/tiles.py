@@ -1,0 +1,55 @@
+"""Which launch configurations are worth trying for a pass, best guess first."""
+
+from dataclasses import replace
+
+from .conv import box
+from .launch import Chip, cdiv, power_of_two
+from .shapes import Pass, Tile
+
+
+def _fit(size: int, most: int) -> int:
+    return max(16, min(most, power_of_two(size)))  # a dot needs 16
+
+
+def _boxes(job: Pass, tile: Tile) -> bool:
+    """Whether the copy engine can fetch this tile's operands."""
+    g, (_, rows, columns) = job.g, job.grid
+    pixels, c, k = {
+        "down": (tile.m, tile.k, tile.n),
+        "up": (tile.m, tile.n, tile.k),
+        "weight": (tile.k, tile.n, tile.m),
+    }[job.kind]
+    strided = job.kind == "up" or g.H % g.stride == g.W % g.stride == 0
+    return strided and g.C % c == g.K % k == 0 and box(pixels, rows, columns) is not None
+
+
+def _thin(job: Pass, chip: Chip) -> list[Tile]:
+    g = job.g
+    narrow = g.C % 8 != 0 and g.window <= 128 and max(g.R, g.S) < 16 and g.pad < min(g.R, g.S)
+    if job.kind == "down" and (g.H, g.W, g.pad) == (g.R, g.S, 0) and g.K < 8 and not job.tail.sums:
+        return [Tile("head", 1, 1, _fit(g.window, 8192), 8)]
+    if job.kind == "down" and narrow:
+        return [Tile("thin", m, _fit(g.K, 64), _fit(g.window, 128)) for m in (64, 128)]
+    if job.kind == "up" and g.stride**2 * g.C <= 32 and not job.tail.sums:
+        return [Tile("thin", m, _fit(g.stride**2 * g.C, 32), _fit(g.K, 64)) for m in (128, 64)]
+    if job.kind == "weight" and narrow:
+        return [Tile("thin", _fit(g.K, 64), _fit(g.window, 64), 64, splits=n * chip.processors) for n in (4, 2)]
+    return []
+
+
+def candidates(job: Pass, chip: Chip) -> list[Tile]:
+    """At most three tiles."""
+    if thin := _thin(job, chip):
+        return thin
+    g, (phases, rows, columns) = job.g, job.grid
+    pixels = job.batch // job.groups * rows * columns
+    m, n, k = {"down": (pixels, g.K, g.C), "up": (pixels, g.C, g.K), "weight": (g.K, g.window, pixels)}[job.kind]
+    tiles = []
+    for most_m, most_n, warps in ((128, 128, 8), (128, 64, 4), (64, 64, 4)):
+        tile = Tile("gather", _fit(m, most_m), _fit(n, most_n), _fit(k, 64), warps)
+        if job.kind == "weight":
+            tile = replace(tile, splits=max(1, chip.processors // (cdiv(m, tile.m) * cdiv(n, tile.n))))
+        if chip.capability >= 90 and _boxes(job, tile):
+            tile = replace(tile, kernel="tma")
+        tiles.append(tile)
+    return list(dict.fromkeys(tiles))
