@@ -1,28 +1,45 @@
 """A run's settings: frozen data, saved with the run."""
 
-from dataclasses import dataclass
-from typing import Literal
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import Any, Literal, Self
+
+from ganforge.data.settings import MAX_SIDE, DataSettings
+from ganforge.errors import UserError
+from ganforge.parsing import parse
+
+BUDGET = ("steps", "epochs", "minutes")
+PLAN = ("precision", "kernels", "compile", "graph", "deterministic", "threads")
+SAVING = ("checkpoint_every_minutes", "checkpoint_every_steps", "keep_checkpoints")
+LOADING = ("loader", "memory_gb", "cache_dir", "cache_gb", "workers")
+RESUMABLE = (*BUDGET, *PLAN, *SAVING, *LOADING)  # they change how a run is trained, never what
+
+
+def _within(default: Any, low: float, high: float = math.inf) -> Any:
+    return field(default=default, metadata={"range": (low, high)})
 
 
 @dataclass(frozen=True)
-class Config:
-    # Pictures
-    size: tuple[int, int] = (64, 64)  # width, height
+class Config(DataSettings):
+    # Pictures. Users may leave size and channels "auto"; opening the data resolves both.
+    size: tuple[int, int] = _within((64, 64), 4, MAX_SIDE)  # width, height
     channels: int = 3
     flip: bool = False  # mirror real images at random
 
     # Networks
-    latent: int = 100
-    width: int = 64  # channels next to the image; they double at each halving, up to eight times this
+    latent: int = _within(100, 1, 4096)
+    width: int = _within(64, 1, 512)  # channels next to the image; doubled at each halving, up to 8 times
 
     # Update rule
-    batch: int = 64
-    seed: int = 0
-    lr_g: float = 2e-4
-    lr_d: float = 2e-4
-    beta1: float = 0.5
-    beta2: float = 0.999
-    ema_half_life_images: int = 0  # of the generator's weight average; 0 keeps none
+    batch: int = _within(64, 1, 65536)
+    seed: int = _within(0, 0, 2**32 - 1)
+    lr_g: float = _within(2e-4, 0, 1)
+    lr_d: float = _within(2e-4, 0, 1)
+    beta1: float = _within(0.5, 0, 0.9999)
+    beta2: float = _within(0.999, 0, 0.999999)
+    ema_half_life_images: int = _within(0, 0)  # of the generator's weight average; 0 keeps none
 
     # Plan
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
@@ -30,4 +47,34 @@ class Config:
     compile: bool | Literal["auto"] = "auto"
     graph: bool = True  # replay the step as a CUDA graph
     deterministic: bool = False  # bit-identical results on CUDA; a CPU always gives them
-    threads: int = 0  # 0: as many as the process may use
+    threads: int = _within(0, 0, 1024)  # 0: as many as the process may use
+
+    # Budget: one of the three, for the whole run
+    steps: int | None = _within(None, 0)
+    epochs: float | None = _within(None, 0)
+    minutes: float | None = _within(10.0, 0)  # wall time, start-up included
+
+    # Saving
+    checkpoint_every_minutes: float = _within(2.0, 0)
+    checkpoint_every_steps: int = _within(0, 0)  # 0: go by the minutes
+    keep_checkpoints: int = _within(1, 1)
+
+    def updated(self, values: Mapping[str, Any]) -> Self:
+        """With `values` checked and laid on top. A new budget replaces the old one, whatever its unit."""
+        values = parse(Config, {key: value for key, value in values.items() if value is not None})
+        budget = {key: values[key] for key in BUDGET if key in values}
+        if len(budget) > 1:
+            raise UserError(f"{' and '.join(budget)} each set the length of the run; give one of them")
+        return replace(self, **(dict.fromkeys(BUDGET if budget else ()) | values))
+
+    def changes(self, old: "Config") -> dict[str, Any]:
+        return {f.name: new for f in fields(self) if (new := getattr(self, f.name)) != getattr(old, f.name)}
+
+    def total_steps(self, count: int) -> int | None:
+        """The budget in steps on `count` images, or None if it is a time."""
+        return self.steps if self.epochs is None else math.ceil(round(self.epochs * count / self.batch, 6))
+
+    def to_toml(self) -> str:
+        """JSON writes these numbers, strings and lists as TOML reads them."""
+        given = ((key, value) for key, value in asdict(self).items() if value is not None)
+        return "".join(f"{k} = {json.dumps(v, ensure_ascii=False, default=str)}\n" for k, v in given)

@@ -1,0 +1,67 @@
+"""A checkpoint: one safetensors file with all training state, the model to sample, and a header."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from safetensors import SafetensorError, safe_open
+
+from ganforge.config import Config
+from ganforge.errors import UserError
+from ganforge.files import write_atomic
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FORMAT = 1
+MODEL = "model."  # the prefix of the generator that is sampled and exported
+
+
+@dataclass(frozen=True)
+class Header:
+    """Where a run stands."""
+
+    config: Config
+    recipe: str
+    data: str | None  # None: arrays, which must be given again to resume
+    fingerprint: str
+    count: int  # of training images
+    plan: str | None = None
+    step: int = 0
+    seconds: float = 0.0
+
+    def left(self) -> tuple[int | None, float | None]:
+        """The steps and the seconds that remain of the budget. One of them is None."""
+        total = self.config.total_steps(self.count)
+        if total is not None:
+            return total - self.step, None
+        return None, 60 * (self.config.minutes or 0) - self.seconds
+
+    def finished(self) -> bool:
+        return any(left is not None and left <= 0 for left in self.left())
+
+
+def write(path: Path, header: Header, tensors: "dict[str, Tensor]") -> None:
+    from safetensors.torch import save
+
+    metadata = {"format_version": str(FORMAT), "header": json.dumps(asdict(header), default=str)}
+    write_atomic(path, save(tensors, metadata))
+
+
+def read(path: Path, prefix: str = "") -> "tuple[Header, dict[str, Tensor]]":
+    """The header, and the tensors whose names start with `prefix`, without it."""
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            if int(metadata["format_version"]) > FORMAT:
+                raise UserError(f"{path} was written by a newer ganforge; upgrade to open it")
+            values = json.loads(metadata["header"])
+            header = Header(**values | {"config": Config().updated(values["config"])})
+            names = (name for name in file.keys() if name.startswith(prefix))  # noqa: SIM118
+            # Copied out of the memory map, so that training can delete the file on any platform.
+            return header, {name.removeprefix(prefix): file.get_tensor(name).clone() for name in names}
+    except (SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise UserError(
+            f"{path} is damaged ({error}); restore it, or remove it to use an earlier one"
+        ) from None

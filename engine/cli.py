@@ -1,0 +1,159 @@
+"""The command line: a thin layer over the Python commands. Results go to stdout, the rest to stderr."""
+
+import io
+import shlex
+import signal
+import sys
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import ganforge
+from ganforge.errors import UserError
+from ganforge.progress import Forgiving, say
+from ganforge.signals import stop_signals
+
+app = typer.Typer(
+    help=ganforge.__doc__,
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,  # plain help starts several times sooner
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Data = Annotated[str, Argument(metavar="DATA", help="A folder of images, or `demo`.")]
+RunFolder = Annotated[str, Argument(metavar="RUN", help="A run folder.")]
+Size = Annotated[str | None, Option(metavar="64|WxH", help="Image size in pixels.")]
+Steps = Annotated[int | None, Option(metavar="N", help="Stop after this many steps in all.")]
+Epochs = Annotated[
+    float | None, Option(metavar="N", help="Stop after this many passes over the data in all.")
+]
+Minutes = Annotated[float | None, Option(metavar="M", help="Stop after this long, start-up included.")]
+Device = Annotated[str | None, Option(metavar="cpu|cuda", help="Where to compute.")]
+Checkpoint = Annotated[str, Option(metavar="best|last|STEP", help="Which checkpoint of a run.")]
+Set = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting; may be repeated.")]
+
+
+def _print(text: object) -> None:
+    print(text, file=Forgiving(sys.stdout))
+
+
+def _next(command: str, path: object) -> None:
+    _print(f"Next: ganforge {command} {shlex.quote(str(path))}")
+
+
+def _settings(pairs: list[str] | None, **flags: Any) -> dict[str, Any]:
+    from ganforge.config import Config
+    from ganforge.parsing import parse
+
+    settings = {key: value for key, value in flags.items() if value is not None}
+    for pair in pairs or ():
+        key, equals, value = (part.strip() for part in pair.partition("="))
+        if not equals:
+            raise UserError(f"--set takes KEY=VALUE, such as --set width=32, not {pair!r}")
+        if flags.get(key) is not None:
+            raise UserError(f"{key} is given by both --{key} and --set; keep one")
+        settings[key] = value
+    return parse(Config, settings)
+
+
+@app.command()
+def train(
+    data: Data,
+    out: Annotated[str | None, Option(metavar="RUN", help="A new folder. [default: under runs/]")] = None,
+    recipe: Annotated[str, Option(metavar="NAME|FILE.toml", help="See `ganforge recipes`.")] = "dcgan",
+    size: Size = None,
+    batch: Annotated[int | None, Option(metavar="N", help="Images a step.")] = None,
+    seed: Annotated[int | None, Option(metavar="S", help="Of the weights, noise and data order.")] = None,
+    steps: Steps = None,
+    epochs: Epochs = None,
+    minutes: Minutes = None,
+    device: Device = None,
+    pairs: Set = None,
+) -> None:
+    """Train a generator on your images."""
+    settings = _settings(
+        pairs, size=size, batch=batch, seed=seed, steps=steps, epochs=epochs, minutes=minutes
+    )
+    _next("sample", ganforge.train(data, out, recipe=recipe, device=device, **settings))
+
+
+@app.command()
+def resume(
+    run: RunFolder,
+    steps: Steps = None,
+    epochs: Epochs = None,
+    minutes: Minutes = None,
+    data: Annotated[str | None, Option(metavar="MOVED", help="Where the run's data is now.")] = None,
+    device: Device = None,
+    pairs: Set = None,
+) -> None:
+    """Continue a run exactly where it stopped."""
+    settings = _settings(pairs, steps=steps, epochs=epochs, minutes=minutes)
+    _next("sample", ganforge.resume(run, data=data, device=device, **settings))
+
+
+@app.command()
+def sample(
+    model: Annotated[str, Argument(metavar="MODEL", help="A run folder or an exported .onnx file.")],
+    count: Annotated[int, Option(metavar="N", help="How many images.")] = 16,
+    out: Annotated[str | None, Option(metavar="DIR", help="[default: a new folder by the model]")] = None,
+    seed: Annotated[int, Option(metavar="S", help="Each seed is an endless series of images.")] = 0,
+    grid: Annotated[bool, Option("--grid", help="Write one sheet instead of a file an image.")] = False,
+    checkpoint: Checkpoint = "best",
+    device: Device = None,
+) -> None:
+    """Draw images from a trained generator."""
+    paths = ganforge.sample(model, count, out, seed=seed, grid=grid, checkpoint=checkpoint, device=device)
+    _print(f"Wrote {paths[0]}" if len(paths) == 1 else f"Wrote {count:,} images to {paths[0].parent}")
+
+
+@app.command()
+def export(
+    run: RunFolder,
+    out: Annotated[str | None, Option(metavar="FILE.onnx", help="[default: RUN/generator.onnx]")] = None,
+    checkpoint: Checkpoint = "best",
+) -> None:
+    """Write a run's generator as one ONNX file."""
+    _next("sample", ganforge.export(run, out, checkpoint=checkpoint))
+
+
+@app.command()
+def inspect(
+    data: Data,
+    size: Size = None,
+    out: Annotated[str | None, Option(metavar="DIR", help="Write each image as training sees it.")] = None,
+    pairs: Set = None,
+) -> None:
+    """Show what training will see of your images."""
+    _print("\n".join(ganforge.inspect(data, out, **_settings(pairs, size=size)).lines()))
+
+
+@app.command()
+def recipes(
+    name: Annotated[str | None, Argument(metavar="[NAME]", help="A recipe to print.")] = None,
+) -> None:
+    """List the recipes, or print one as TOML."""
+    found = ganforge.recipes(name)
+    _print(found.rstrip() if isinstance(found, str) else "\n".join(f"{k:<16}{v}" for k, v in found.items()))
+
+
+@app.command()
+def doctor(device: Device = None) -> None:
+    """Say which fast paths work here, and why not."""
+    for path, works, detail in ganforge.doctor(device):
+        _print(f"{'yes' if works else 'no':<5}{path}: {detail}")
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # file names need not fit the terminal's encoding
+    for stop in stop_signals():
+        signal.signal(stop, lambda number, _: sys.exit(128 + number))
+    try:
+        app(prog_name="ganforge")
+    except (UserError, OSError) as error:
+        say(f"Error: {error}")
+        sys.exit(2)

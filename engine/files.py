@@ -1,0 +1,24 @@
+"""Writing files so that a reader never sees half of one, and naming them so that none is lost."""
+
+import itertools
+import os
+from pathlib import Path
+
+
+def write_atomic(path: Path, data: bytes) -> None:
+    """After a kill, a power cut or a full disk, `path` holds either what it held or all of `data`."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def unused(folder: Path, stem: str, suffix: str = "") -> Path:
+    """The first of `stem`, `stem-2`, `stem-3`... that `folder` does not hold."""
+    paths = (folder / f"{stem}{f'-{n}' if n > 1 else ''}{suffix}" for n in itertools.count(1))
+    return next(path for path in paths if not os.path.lexists(path))

@@ -1,0 +1,56 @@
+"""Finds and reads recipes: TOML files of settings, with optional `[cpu]` and `[cuda]` tables."""
+
+import tomllib
+from collections.abc import Mapping
+from dataclasses import asdict
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from ganforge.config import Config
+from ganforge.data.settings import DataSettings
+from ganforge.errors import UserError
+from ganforge.parsing import nearest
+
+DEVICES = ("cpu", "cuda")
+
+
+def built_in() -> dict[str, str]:
+    """The text of each recipe that ships, by name."""
+    found = (file for file in files("ganforge.recipes").iterdir() if file.name.endswith(".toml"))
+    return dict(sorted((file.name.removesuffix(".toml"), file.read_text("utf-8")) for file in found))
+
+
+def text_of(recipe: str | Path) -> str:
+    known = built_in()
+    if recipe in known:
+        return known[str(recipe)]
+    path = Path(recipe).expanduser()
+    if not path.exists():
+        raise UserError(
+            f"{recipe} is neither a recipe nor a file; the nearest recipe is {nearest(path.name, known)} "
+            "(`ganforge recipes` lists them)"
+        )
+    try:
+        return path.read_text("utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise UserError(f"cannot read {recipe}: {error}; a recipe is a TOML file saved as UTF-8") from None
+
+
+def read(recipe: str | Path) -> dict[str, Config]:
+    """The recipe's settings for each kind of device. All are checked, wherever it will run."""
+    text = text_of(recipe)
+    try:
+        shared: dict[str, Any] = tomllib.loads(text)
+        tables = {kind: shared.pop(kind) for kind in DEVICES if isinstance(shared.get(kind), Mapping)}
+        for key, value in shared.items():
+            if isinstance(value, Mapping):
+                raise UserError(f"unknown table [{key}]; settings go at the top, or under [cpu] or [cuda]")
+        base = Config().updated(asdict(DataSettings())).updated(shared)  # size and channels follow the data
+        return {kind: base.updated(tables.get(kind, {})) for kind in DEVICES}
+    except tomllib.TOMLDecodeError as error:
+        line = str(error).rpartition("at line ")[2].partition(",")[0]
+        shown = ": " + text.split("\n")[int(line) - 1].strip() if line.isdigit() else ""
+        raise UserError(f"{recipe} is not valid TOML: {error}{shown}") from None
+    except UserError as error:
+        raise UserError(f"{recipe}: {error}") from None

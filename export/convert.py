@@ -1,0 +1,55 @@
+"""Turns a module into a self-contained ONNX model, and proves that the two agree."""
+
+import logging
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+import onnx
+import torch
+from torch import Tensor, nn
+
+from ganforge.export.description import Description, OnnxError
+from ganforge.export.session import Session
+
+OPSET = 18
+
+
+def convert(module: nn.Module, description: Description, examples: Sequence[Tensor]) -> bytes:
+    """The ONNX form of an eval-mode CPU module, checked on `examples` (one batch of two or more an input)."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)  # the exporter reports on libraries and operators that are not in use
+    try:
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            program = torch.onnx.export(
+                module,
+                tuple(examples),
+                input_names=list(description.inputs),
+                output_names=list(description.outputs),
+                dynamic_shapes=tuple({0: "N"} for _ in examples),
+                opset_version=OPSET,
+                verbose=False,
+            )
+    finally:
+        logger.setLevel(level)
+    assert program is not None
+    model = program.model_proto
+    graph = model.graph
+    for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info):
+        del part.metadata_props[:]  # stack traces, which would ship the paths of this machine
+    onnx.helper.set_model_props(model, description.to_metadata())
+    data = model.SerializeToString()
+    check(data, module, examples)
+    return data
+
+
+@torch.no_grad()
+def check(model: bytes, module: nn.Module, examples: Sequence[Tensor]) -> None:
+    """Compare pixels, alone and in a batch: dropout or batch statistics left on would differ in one."""
+    session = Session(model)
+    expected = module(*examples).numpy().astype(np.float64)
+    for count in (1, len(expected)):
+        error = np.abs(session(*(x[:count].numpy() for x in examples)) - expected[:count]).max()
+        if not error <= 1:
+            raise OnnxError(f"at batch {count} it differs from the network by {error:g} grey levels")

@@ -1,0 +1,28 @@
+"""What an ONNX file says about itself. Shapes and types are in its graph; the rest is metadata."""
+
+import json
+from dataclasses import dataclass
+
+FORMAT = 1
+
+
+class OnnxError(Exception):
+    """A file cannot be run as asked, or does not reproduce its module."""
+
+
+@dataclass(frozen=True)
+class Description:
+    task: str
+    inputs: dict[str, str]  # name -> the values it takes, in the order of the module's arguments
+    outputs: dict[str, str]
+    classes: tuple[str, ...] = ()
+    step: int = 0
+
+    def to_metadata(self) -> dict[str, str]:
+        return {
+            "ganforge_format": str(FORMAT),
+            "task": self.task,
+            "classes": json.dumps(self.classes),
+            "ranges": json.dumps(self.inputs | self.outputs),
+            "step": str(self.step),
+        }
