@@ -1,67 +1,177 @@
-"""Open a user's data for training."""
+"""Open a user's data for training: list it, choose a loader, and hand out batches."""
 
-import hashlib
+import math
 import os
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from importlib.util import find_spec
+from itertools import chain
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
 
-from ganforge.data import demo
 from ganforge.data.batches import Batches
+from ganforge.data.cache import Pixels, load_pixels
+from ganforge.data.decoding import probe
+from ganforge.data.limits import cpu_count, free_memory
+from ganforge.data.order import Order
+from ganforge.data.pictures import Look
 from ganforge.data.resident import ResidentBatches
-from ganforge.data.settings import DataSettings
+from ganforge.data.settings import DataSettings, Say
+from ganforge.data.sources import JPEGS, Data, Source, checksum, open_source, suffix_of
+from ganforge.data.stream import SLOTS, StreamedBatches
 from ganforge.errors import UserError
 
+BLOCK_BYTES = 16 << 20  # moved to the device at a time: large enough to spread the cost of a hand-over
+DALI_CURE = "pip install 'ganforge[dali]'"
 
-@dataclass
+
+def has_dali() -> bool:
+    return bool(find_spec("nvidia") and find_spec("nvidia.dali"))
+
+
+def memory_budget(settings: DataSettings, device: torch.device) -> float:
+    """Bytes of `device` that decoded pictures may take."""
+    if settings.memory_gb != "auto":
+        return settings.memory_gb * 1e9
+    return (torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_memory()) / 2
+
+
+def choose_loader(
+    source: Source, nbytes: int, settings: DataSettings, device: torch.device
+) -> tuple[str, str]:
+    """The loader, and what the user is told of it."""
+    budget = memory_budget(settings, device)
+    over = f"{nbytes / 1e9:.3g} GB of images is over the memory_gb budget of {budget / 1e9:.3g}"
+    loader, why = settings.loader, ""
+    if loader == "auto" and nbytes <= budget:
+        loader = "cache" if settings.fit == "patch" else "resident"
+    elif loader == "auto":
+        # A GPU decodes only JPEG.
+        suits = device.type == "cuda" and 2 * sum(suffix_of(n) in JPEGS for n in source.names) > len(
+            source.names
+        )
+        loader = "dali" if suits and has_dali() else "cache"
+        why = f" ({over}{f'; to skip the cache, {DALI_CURE}' if suits and loader == 'cache' else ''})"
+    elif loader == "resident" and (nbytes > budget or settings.fit == "patch"):
+        cause = "fit=patch cuts new patches for every step" if settings.fit == "patch" else over
+        raise UserError(f"loader=resident is not possible: {cause}. Set loader=auto.")
+    elif loader == "dali" and not has_dali():
+        raise UserError(f"loader=dali needs NVIDIA DALI, on Linux: {DALI_CURE}. Or set loader=auto.")
+    told = {
+        "resident": f"resident on {device}",
+        "cache": "streamed from the cache",
+        "dali": f"streamed by DALI on {device}",
+    }
+    return loader, told[loader] + why
+
+
 class Dataset:
-    count: int
-    size: tuple[int, int]  # width, height
-    channels: int
-    classes: tuple[str, ...]
-    fingerprint: str
-    images: torch.Tensor
+    """An open set of images. `count` includes, with DALI alone, bad files that have not been met yet."""
 
-    def batches(self, batch: int, seed: int) -> Batches:
-        return ResidentBatches(self.images, batch, seed)
+    def __init__(self, source: Source, settings: DataSettings, device: torch.device, say: Say) -> None:
+        self._source, self._device, self._say = source, device, say
+        self._workers, self._open = settings.workers or cpu_count(), ExitStack()
+        self._look: Look
+        self._look, image_bytes = probe(source, settings)
+        self.size, self.channels = self._look.size, self._look.channels
+        self.loader, told = choose_loader(source, len(source.names) * image_bytes, settings, device)
+        self._host_budget = memory_budget(settings, torch.device("cpu"))
+        self._pixels: Pixels | None = None
+        self._images: torch.Tensor | None = None
+        labels, skipped = source.labels, {}
+        if self.loader == "dali":
+            self.fingerprint = source.fingerprint(self._checksums())
+        else:
+            self._pixels = pixels = load_pixels(source, self._look, image_bytes, settings, say)
+            self._open.callback(pixels.close)
+            self.fingerprint = source.fingerprint(pixels.checksums.tolist())
+            labels, skipped = [labels[row] for row in pixels.kept.tolist()], pixels.skipped
+        if not labels:
+            self.close()
+            raise source.nothing_usable(skipped)
+        self.count, self.classes = len(labels), tuple(sorted(set(labels) - {""}))
+        numbers = {name: number for number, name in enumerate(self.classes)}
+        self._labels = np.array([numbers.get(label, -1) for label in labels], np.int64)
+        if self._pixels and self.loader == "resident":
+            self._images = self._upload(self._pixels)
+        elif self._pixels and self._pixels.nbytes <= self._host_budget:
+            self._pixels.keep_mapped()
+        kind = {1: "grey", 3: "colour", 4: "colour with alpha"}[self.channels]
+        classes = f" in {len(self.classes):,} classes" if len(self.classes) > 1 else ""
+        say(f"Data: {self.count:,} images{classes}, {self.size[0]}x{self.size[1]} {kind}, {told}")
+        for line in source.remarks(labels, skipped, most=10):
+            say(line)
+
+    def _checksums(self) -> Iterable[int]:
+        def one(name: str) -> int:
+            with suppress(UserError, OSError):
+                return checksum(self._source.read(name))
+            return 0
+
+        names = self._source.names
+        with ThreadPoolExecutor(self._workers) as pool:
+            parts = pool.map(
+                lambda first: list(map(one, names[first : first + 256])), range(0, len(names), 256)
+            )
+            yield from chain.from_iterable(parts)
+
+    def _upload(self, pixels: Pixels) -> torch.Tensor:
+        """A block at a time, so that the host never holds a second copy of the set."""
+        images = torch.empty(self.count, *self._look.shape, dtype=torch.uint8, device=self._device)
+        length = max(BLOCK_BYTES // math.prod(self._look.shape), 1)
+        for first in range(0, self.count, length):
+            part = images[first : first + length]
+            staged = part if part.is_cpu else torch.empty_like(part, device="cpu")
+            pixels.gather(np.arange(first, first + len(part)), staged.numpy())
+            part.copy_(staged)
+        pixels.close()
+        return images
+
+    def batches(self, batch: int, seed: int, rank: int = 0, ranks: int = 1) -> Batches:
+        """`batch` images a step for this rank. Together, the ranks see what one would see alone."""
+        if self._images is not None:
+            return ResidentBatches(self._images, batch, seed, torch.from_numpy(self._labels), rank, ranks)
+        order, pixels, look = Order(self.count, batch, seed, rank, ranks), self._pixels, self._look
+        if pixels is None:
+            from ganforge.data.dali import DaliDecoder
+
+            decoder = DaliDecoder(self._source, look, batch, self._device, self._workers, self._say)
+            self._open.callback(decoder.close)
+
+            def fill(step: int, out: torch.Tensor) -> np.ndarray:
+                return self._labels[decoder(order.indices(step, 1)[0], order.positions(step, 1), out)]
+
+            stream = StreamedBatches(fill, (1, batch, *look.shape), self._device, threads=1, on_device=True)
+        else:
+            block_bytes = min(BLOCK_BYTES, int(self._host_budget) // (2 * SLOTS))
+            steps = min(max(block_bytes // (batch * math.prod(look.shape)), 1), 64)
+
+            def fill(step: int, out: torch.Tensor) -> np.ndarray:
+                rows = order.indices(step, steps).ravel()
+                pixels.gather(
+                    rows, out.numpy(), order.positions(step, steps) if look.fit == "patch" else None
+                )
+                return self._labels[rows]
+
+            stream = StreamedBatches(fill, (steps, batch, *look.shape), self._device, threads=SLOTS - 1)
+        self._open.callback(stream.close)
+        return stream
 
     def close(self) -> None:
-        """Release the pictures."""
-        self.images = torch.empty(0)
+        """Stop the loaders' threads, and release files and memory."""
+        self._open.close()
+        self._images = None
 
 
 def open_dataset(
-    data: str | os.PathLike[str] | np.ndarray,
+    data: Data,
     settings: DataSettings,
     *,
     device: torch.device | str,
     exclude: Iterable[str | os.PathLike[str]] = (),
-    say: Callable[[str], None],
+    say: Say,
 ) -> Dataset:
-    """Decode `data` once and keep it on `device`."""
-    size = (64, 64) if settings.size == "auto" else settings.size
-    channels = 3 if settings.channels == "auto" else settings.channels
-    classes: tuple[str, ...] = ()
-    pictures: Iterable[Image.Image]
-    if isinstance(data, np.ndarray):
-        pictures = (Image.fromarray(a[..., 0] if a.shape[2:] == (1,) else a) for a in data)
-    elif data == "demo":
-        pictures, classes = map(demo.draw, range(demo.COUNT)), demo.CLASSES
-    else:
-        root = Path(data).resolve()
-        runs = [Path(p).resolve() for p in exclude] + [p.parent for p in root.rglob("checkpoints")]
-        found = (p for p in root.rglob("*") if p.suffix.lower() in (".jpg", ".jpeg", ".png"))
-        paths = sorted(p for p in found if not any(p.is_relative_to(run) for run in runs))
-        if not paths:
-            raise UserError(f"No images in {data}: expected a folder of JPEG or PNG files.")
-        pictures = map(Image.open, paths)
-        classes = tuple(sorted({p.relative_to(root).parts[0] for p in paths if p.parent != root}))
-    mode = {1: "L", 3: "RGB", 4: "RGBA"}[channels]
-    pixels = np.stack([np.atleast_3d(np.asarray(ImageOps.fit(p.convert(mode), size))) for p in pictures])
-    say(f"Data: {len(pixels):,} images at {size[0]}x{size[1]}x{channels}, resident on {device}")
-    fingerprint = hashlib.sha256(pixels.data).hexdigest()
-    return Dataset(len(pixels), size, channels, classes, fingerprint, torch.from_numpy(pixels).to(device))
+    """`data` is a path, a set's name or an array. The folders in `exclude` are never searched for images."""
+    return Dataset(open_source(data, settings, exclude, say), settings, torch.device(device), say)

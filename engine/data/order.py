@@ -27,7 +27,8 @@ class Order:
         taken = [self._round(r)[max(start - r * length, 0) : stop - r * length] for r in rounds]
         return np.concatenate(taken).reshape(steps, self.ranks, self.batch)[:, self.rank]
 
-    def positions(self, step: int) -> np.ndarray:
-        """[batch, 2] in [0, 1): how far across and down its image each patch of `step` lies."""
-        seed = np.random.SeedSequence([self.seed, step], spawn_key=[1])  # apart from the shuffles
-        return np.random.default_rng(seed).random((self.ranks, self.batch, 2))[self.rank]
+    def positions(self, step: int, steps: int) -> np.ndarray:
+        """[steps * batch, 2] in [0, 1): how far across and down its image each patch lies."""
+        seeds = (np.random.SeedSequence([self.seed, s], spawn_key=[1]) for s in range(step, step + steps))
+        shape = (self.ranks, self.batch, 2)
+        return np.concatenate([np.random.default_rng(seed).random(shape)[self.rank] for seed in seeds])

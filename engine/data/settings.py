@@ -1,10 +1,13 @@
 """The data keys of a run's configuration. Imports nothing heavy, so that `--help` stays quick."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
 from ganforge.errors import UserError
+
+Say = Callable[[str], None]  # shows the user one line of plain text
 
 MAX_SIDE = 4096
 

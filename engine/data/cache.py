@@ -1,0 +1,143 @@
+"""The decoded cache. An entry is `pixels`, the pictures end to end, and `journal`, a line for each chunk."""
+
+import json
+import os
+import shutil
+import zlib
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import PIL
+from filelock import Timeout
+
+from ganforge.data.decoding import decode_all
+from ganforge.data.folders import cache_root, lock_of, writing
+from ganforge.data.pictures import Look, window
+from ganforge.data.settings import DataSettings, Say
+from ganforge.data.sources import Source, digest
+from ganforge.errors import UserError
+
+VERSION = 1  # raise it when a change to decoding changes pixels
+SPARE_BYTES = 100 << 20  # of the disk, for everything else
+MAPPED_IMAGES = 64
+
+
+class Pixels:
+    """A source's usable pictures, in memory or in a file that is memory-mapped."""
+
+    def __init__(
+        self, store: bytes | BinaryIO, look: Look, tables: Iterable[Any], skipped: dict[str, str]
+    ) -> None:
+        table = np.concatenate([np.asarray(rows, np.int64)[:, :3] for rows in tables])
+        self.look, self.skipped, self.checksums = look, skipped, table[:, 0]
+        self.kept = np.flatnonzero(table[:, 1])  # their places in the source
+        self._shapes = table[self.kept, 1:]
+        self._offsets = np.cumsum(np.append(0, self._shapes.prod(axis=1) * look.channels))
+        self.nbytes = int(self._offsets[-1])
+        self._store = store  # an open file stays readable when another run evicts it
+        self._whole = np.frombuffer(store, np.uint8) if isinstance(store, bytes) else None
+
+    def _map(self) -> np.ndarray:
+        return np.memmap(self._store, np.uint8, "r") if self._whole is None else self._whole  # type: ignore[call-overload]
+
+    def keep_mapped(self) -> None:
+        """Faster, but every page that is read then counts towards this process's memory."""
+        self._whole = self._map()
+
+    def gather(self, indices: np.ndarray, out: np.ndarray, positions: np.ndarray | None = None) -> None:
+        """Copy pictures into `out`, [k, H, W, C]: whole, or their patches at `positions`."""
+        length = MAPPED_IMAGES if self._whole is None else len(indices)
+        for first in range(0, len(indices), length):
+            flat, part = self._map(), slice(first, first + length)
+            if positions is None:  # "clip", because the default mode copies twice
+                np.take(flat.reshape(-1, *self.look.shape), indices[part], 0, out[part], "clip")
+                continue
+            for index, at, target in zip(indices[part], positions[part], out[part], strict=True):
+                picture = flat[self._offsets[index] : self._offsets[index + 1]]
+                target[...] = window(picture.reshape(*self._shapes[index], -1), self.look, at)
+
+    def close(self) -> None:
+        self._whole = None
+        if not isinstance(self._store, bytes):
+            self._store.close()
+        self._store = b""
+
+
+def _make_room(entry: Path, needed: int, held: int, settings: DataSettings) -> None:
+    """Evict the least recently used entries until this one, which has `held` of its bytes, will fit."""
+    limit = settings.cache_gb * 1e9
+    if needed > limit:
+        raise UserError(
+            f"The decoded images need {needed / 1e9:.3g} GB, but cache_gb is {settings.cache_gb:g}. "
+            "Raise it, choose a smaller size, or set loader=dali."
+        )
+    others = []
+    for pixels in entry.parent.glob("[0-9a-f]" * len(entry.name) + "/pixels"):
+        with suppress(FileNotFoundError):  # another run is evicting too
+            others += [(pixels.parent.stat().st_mtime, pixels.stat().st_size, pixels.parent)]
+    others = [other for other in sorted(others) if other[2] != entry]
+    used = sum(size for _, size, _ in others)
+    room = shutil.disk_usage(entry.parent).free - SPARE_BYTES + held + used
+    if needed > room:
+        raise OSError(
+            f"the decoded images need {needed / 1e9:.3g} GB, and {max(room, 0) / 1e9:.3g} GB is free"
+        )
+    for _, size, other in others:
+        if used + needed > min(limit, room):
+            with suppress(Timeout), lock_of(other):  # one that is being filled is left alone
+                shutil.rmtree(other, ignore_errors=True)
+                used -= size
+
+
+def _recover(journal: BinaryIO, pixels: BinaryIO, whole: bool, skipped: dict[str, str]) -> list[np.ndarray]:
+    """The rows of the chunks that were written in full. Both files are cut back to those."""
+    tables, journal_end, pixels_end = [], 0, 0
+    journal.seek(0)
+    pixels.seek(0)
+    with suppress(ValueError):  # a line that a crash tore
+        for line in journal:
+            length, crc, rows, reasons = json.loads(line)
+            if not line.endswith(b"\n") or not (whole or zlib.crc32(pixels.read(length)) == crc):
+                break
+            tables.append(np.array(rows, np.int64))
+            skipped |= reasons
+            journal_end, pixels_end = journal_end + len(line), pixels_end + length
+    journal.truncate(journal_end)
+    pixels.truncate(pixels_end)
+    return tables
+
+
+def load_pixels(source: Source, look: Look, image_bytes: int, settings: DataSettings, say: Say) -> Pixels:
+    """Every picture of `source`, decoding only those that the cache lacks."""
+    count, skipped = len(source.names), dict[str, str]()
+    if not source.stamp:
+        chunks = list(decode_all(source, look, image_bytes, settings.workers))
+        skipped = {name: why for chunk in chunks for name, why in chunk.skipped.items()}
+        return Pixels(b"".join(c.pixels for c in chunks), look, (c.rows for c in chunks), skipped)
+    entry = cache_root(settings) / "decoded" / digest([VERSION, PIL.__version__, source.stamp, look])
+    with writing(entry, say):
+        entry.mkdir(exist_ok=True)
+        with (entry / "journal").open("a+b") as journal, (entry / "pixels").open("a+b") as pixels:
+            seal = entry / f"whole-{pixels.tell()}"  # made once that many bytes are safely on the disk
+            tables = _recover(journal, pixels, seal.exists(), skipped)
+            if (done := sum(map(len, tables))) < count:
+                held = pixels.seek(0, os.SEEK_END)
+                _make_room(entry, needed := held + (count - done) * image_bytes, held, settings)
+                say(f"Decoding {count - done:,} images into {entry.parent}")
+                for chunk in decode_all(source, look, image_bytes, settings.workers, done):
+                    if (total := pixels.tell() + len(chunk.pixels)) > needed:  # patches' size is an estimate
+                        _make_room(entry, needed := total, pixels.tell(), settings)
+                    pixels.write(chunk.pixels)
+                    line = [len(chunk.pixels), zlib.crc32(chunk.pixels), chunk.rows, chunk.skipped]
+                    journal.write(json.dumps(line).encode() + b"\n")
+                    journal.flush()
+                    tables.append(np.array(chunk.rows, np.int64))
+                    skipped |= chunk.skipped
+                pixels.flush()
+            os.fsync(pixels.fileno())
+            (entry / f"whole-{pixels.seek(0, os.SEEK_END)}").touch()
+        os.utime(entry)
+        return Pixels((entry / "pixels").open("rb"), look, tables, skipped)

@@ -1,0 +1,114 @@
+"""`ganforge inspect`: what training will see."""
+
+import hashlib
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from ganforge.data.decoding import decode_all, probe
+from ganforge.data.pictures import Look, Size, open_image, window
+from ganforge.data.selection import listed
+from ganforge.data.settings import DataSettings, Say
+from ganforge.data.sources import SHEET, Data, Source, open_source, printable
+from ganforge.errors import UserError
+
+SHEET_IMAGES = 144
+TILE = 128
+
+
+@dataclass(frozen=True)
+class Report:
+    count: int
+    size: Size
+    channels: int
+    classes: dict[str, int]  # name: images
+    own_sizes: Counter[Size]  # as stored, before rotation and fitting
+    skipped: dict[str, str]  # name: why
+    duplicates: list[list[str]]  # groups of images with the same pixels as training sees them
+    remarks: list[str]
+    out: Path | None
+
+    def lines(self) -> list[str]:
+        """Plain text, with no markup or control characters."""
+        ordered = sorted(self.own_sizes.elements(), key=math.prod)
+        small, middle, large = (f"{w}x{h}" for w, h in (ordered[0], ordered[len(ordered) // 2], ordered[-1]))
+        lines = [
+            f"Images: {self.count:,}, trained at {self.size[0]}x{self.size[1]}x{self.channels}",
+            f"Sizes: all {small}"
+            if len(self.own_sizes) == 1
+            else f"Sizes: {small} to {large}, median {middle}",
+            f"Classes: {len(self.classes):,}",
+            *(f"  {name}: {count:,}" for name, count in self.classes.items()),
+            *self.remarks,
+            f"Exact duplicates: {sum(len(group) - 1 for group in self.duplicates):,}",
+            *(f"  {listed(group)}" for group in self.duplicates),
+            f"Contact sheet: {self.out / SHEET}"
+            if self.out
+            else "Add --out DIR for each image and a contact sheet",
+        ]
+        return list(map(printable, lines))
+
+
+def _pictures(
+    source: Source, look: Look, image_bytes: int, workers: int, skipped: dict[str, str]
+) -> Iterator[tuple[str, str, np.ndarray, Size]]:
+    """Each usable image's name, label, picture and own size. The cache is not used, so any set will do."""
+    items = zip(source.names, source.labels, strict=True)
+    for chunk in decode_all(source, look, image_bytes, workers):
+        skipped |= chunk.skipped
+        offset = 0
+        for (_, height, width, own_width, own_height), (name, label) in zip(chunk.rows, items, strict=False):
+            if height:
+                picture = np.ndarray((height, width, look.channels), np.uint8, chunk.pixels, offset)
+                offset += picture.size
+                yield name, label, picture, (own_width, own_height)
+
+
+def _contact_sheet(tiles: list[Image.Image]) -> Image.Image:
+    columns, (width, height) = math.ceil(math.sqrt(len(tiles))), (side + 2 for side in tiles[0].size)
+    sheet = Image.new("RGB", (columns * width + 2, math.ceil(len(tiles) / columns) * height + 2), "grey")
+    for number, tile in enumerate(tiles):
+        sheet.paste(tile, (number % columns * width + 2, number // columns * height + 2), tile)
+    return sheet
+
+
+def inspect(data: Data, settings: DataSettings, out: Path | None = None, say: Say = lambda _: None) -> Report:
+    """Decode every image. With `out`, a new or empty folder, write each there and add a contact sheet."""
+    source = open_source(data, settings, (), say)
+    look, image_bytes = probe(source, settings)
+    skipped, labels, sizes, tiles = dict[str, str](), list[str](), Counter[Size](), list[Image.Image]()
+    same, stride = defaultdict(list), math.ceil(len(source.names) / SHEET_IMAGES)
+    try:
+        if out:
+            out.mkdir(parents=True, exist_ok=True)
+            if any(out.iterdir()):
+                raise UserError(f"{out} is not empty. Give --out a new folder.")
+            (out / SHEET).touch()  # first, so that even half-written output is never taken for data
+        for name, label, picture, own_size in _pictures(source, look, image_bytes, settings.workers, skipped):
+            if out:
+                image, path = open_image(window(picture, look)), out / f"{name}.png"
+                path.parent.mkdir(parents=True, exist_ok=True)
+                image.save(path, compress_level=1)
+                if len(labels) % stride == 0:
+                    tiles.append(image.convert("RGBA"))
+                    tiles[-1].thumbnail((TILE, TILE))
+            labels.append(label)
+            sizes[own_size] += 1
+            same[picture.shape, hashlib.sha256(picture.data).digest()].append(name)
+        if not labels:
+            raise source.nothing_usable(skipped)
+        if out:
+            _contact_sheet(tiles).save(out / SHEET, quality=92, subsampling=0)
+    except OSError as error:
+        raise UserError(
+            f"Cannot write {error.filename or out}: {error.strerror}. Give --out another folder."
+        ) from None
+    classes = dict(sorted(Counter(filter(None, labels)).items()))
+    duplicates = [group for group in same.values() if len(group) > 1]
+    remarks, skipped = source.remarks(labels, skipped), source.skipped | skipped
+    return Report(len(labels), look.size, look.channels, classes, sizes, skipped, duplicates, remarks, out)

@@ -1,0 +1,136 @@
+"""One image, from its bytes to what training sees: as a viewer shows it, then fitted to the size."""
+
+import io
+from contextlib import suppress
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image, ImageCms, ImageOps
+
+from ganforge.data.levels import WhiteLevel, file_range, to_uint8
+from ganforge.errors import UserError
+
+Raw = bytes | np.ndarray  # an image file, or uint8 [H, W] or [H, W, C]
+Size = tuple[int, int]  # width, height
+
+# Pillow's other readers are rare or, like EPS, start other programs.
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM", "JPEG2000", "TGA")
+MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+FILTERS = {"smooth": Image.Resampling.BICUBIC, "nearest": Image.Resampling.NEAREST}
+CENTRE = (0.5, 0.5)
+
+
+class Look(NamedTuple):
+    """Every setting that decides pixels, with size and channels resolved."""
+
+    size: Size
+    channels: int
+    fit: str
+    resample: str
+    background: int
+    white_level: WhiteLevel
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.size[1], self.size[0], self.channels
+
+    @property
+    def fill(self) -> tuple[int, ...]:
+        return (0,) * 4 if self.channels == 4 else (self.background,) * self.channels
+
+
+def open_image(raw: Raw) -> Image.Image:
+    """Reads the header alone."""
+    if isinstance(raw, np.ndarray):
+        return Image.fromarray(raw[..., 0] if raw.shape[2:] == (1,) else raw)
+    return Image.open(io.BytesIO(raw), formats=FORMATS)
+
+
+@lru_cache(16)
+def to_srgb(profile: bytes | None, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """None where there is nothing to do. Viewers ignore a broken profile, and so does this."""
+    if profile and mode in ("RGB", "RGBA", "CMYK"):
+        with suppress(OSError, ImageCms.PyCMSError):
+            source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+            if "sRGB" not in ImageCms.getProfileDescription(source):
+                target = "RGB" if mode == "CMYK" else mode
+                return ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, target)
+    return None
+
+
+def _viewed(image: Image.Image, look: Look, maybe_mask: bool) -> Image.Image:
+    """Upright, 8-bit and sRGB, with the channels of `look`."""
+    # Pillow keeps only the high byte of 16-bit colour.
+    narrowed = image.mode.startswith("RGB") and ";16" in str(getattr(image, "tile", ""))
+    image.load()
+    with suppress(Exception):  # broken EXIF fails in many ways, and viewers show the picture anyway
+        ImageOps.exif_transpose(image, in_place=True)
+    if maybe_mask and (image.mode.startswith("I") or image.getcolors(256)):
+        raise UserError("a mask, judging by its few colours and the photo of the same name")
+    if narrowed and 0 < np.asarray(image)[..., :3].max() < 16:
+        raise UserError("16-bit colour that uses 12 bits at most would be black: rescale it")
+    if image.mode.startswith(("I", "F")):
+        values = np.asarray(image)
+        image = Image.fromarray(to_uint8(values, *file_range(values, look.white_level)))
+    if image.has_transparency_data or image.mode == "P":
+        image = image.convert("RGBA")
+    if transform := to_srgb(image.info.get("icc_profile"), image.mode):
+        image = transform.apply(image)
+    if image.mode == "RGBA" and look.channels != 4:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, (look.background,) * 3), image)
+    return image if image.mode == MODES[look.channels] else image.convert(MODES[look.channels])
+
+
+def placement(size: Size, look: Look, at: tuple[float, float] = CENTRE) -> tuple[tuple[float, ...], Size]:
+    """The box (left, top, right, bottom) of an image that is used, and the size that it is scaled to."""
+    (w, h), (width, height) = size, look.size
+    if look.fit == "stretch":
+        return (0, 0, w, h), look.size
+    if look.fit == "pad":
+        scale = min(width / w, height / h)
+        return (0, 0, w, h), (max(round(w * scale), 1), max(round(h * scale), 1))
+    scale = min(w / width, h / height)
+    if scale == 1 or (scale > 1 and look.fit == "patch"):  # whole pixels, so that nothing is resampled
+        across, down = at if look.fit == "patch" else CENTRE
+        left, top = int(across * (w - width + 1)), int(down * (h - height + 1))
+        return (left, top, left + width, top + height), look.size
+    x, y = max(w - width * scale, 0) / 2, max(h - height * scale, 0) / 2
+    return (x, y, w - x, h - y), look.size
+
+
+def window(picture: np.ndarray, look: Look, at: tuple[float, float] = CENTRE) -> np.ndarray:
+    """The patch of a decoded picture that lies `at` these fractions across and down; else all of it."""
+    left, top, right, bottom = placement((picture.shape[1], picture.shape[0]), look, at)[0]
+    return picture[int(top) : int(bottom), int(left) : int(right)]
+
+
+def decode(raw: Raw, look: Look, maybe_mask: bool = False) -> tuple[np.ndarray, Size]:
+    """uint8 [H, W, C], and the image's own size. An image that patches are cut from keeps that size.
+
+    Raises `UserError` with the reason if the image cannot be used.
+    """
+    try:
+        image = open_image(raw)
+        native = image.size
+        if look.fit != "patch" and look.resample == "smooth":
+            # A JPEG decodes at down to 1/8 scale for much less work; twice the target keeps it antialiased.
+            image.draft(None, (2 * max(look.size),) * 2)
+        image = _viewed(image, look, maybe_mask)
+    except (UserError, MemoryError):
+        raise
+    except Image.UnidentifiedImageError:
+        raise UserError("not an image, or one in a format that must first be converted to JPEG") from None
+    except Image.DecompressionBombError:
+        raise UserError(f"over the limit of {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels") from None
+    except Exception as error:  # Pillow's readers raise a dozen types on damaged input
+        raise UserError(f"damaged: {error}") from None
+    if look.fit != "patch" or image.width < look.size[0] or image.height < look.size[1]:
+        box, size = placement(image.size, look)
+        image = image.resize(size, FILTERS[look.resample], box, reducing_gap=3)  # type: ignore[arg-type]
+        if size != look.size:
+            padded = Image.new(image.mode, look.size, look.fill)
+            padded.paste(image, ((look.size[0] - size[0]) // 2, (look.size[1] - size[1]) // 2))
+            image = padded
+    picture = np.atleast_3d(np.asarray(image))
+    return picture * (picture[..., 3:] > 0) if look.channels == 4 else picture, native  # no junk under alpha

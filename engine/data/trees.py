@@ -1,0 +1,124 @@
+"""A folder or a zip archive, as the visible files in it."""
+
+import mmap
+import os
+import zipfile
+import zlib
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from ganforge.errors import UserError
+
+MAX_MEMBER_BYTES = 2 << 30
+MAX_EXPANSION = 200  # of an archive that unpacks to over 1 GiB; photos reach 1.1, line art about 20
+LITTER = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini"}
+
+
+def _hidden(part: str) -> bool:
+    return part.startswith(".") or part in LITTER
+
+
+class Folder:
+    """Links are followed, after everything real, so that each file is found once and by its own name."""
+
+    def __init__(self, root: Path, exclude: Iterable[Path] = (), nested: bool = True) -> None:
+        self.root = str(root)
+        self.files: dict[str, tuple[int, int]] = {}  # path inside: bytes, and a number that any edit changes
+        self.folders: set[str] = set()  # each ends with a slash
+        self.unreadable: dict[str, str] = {}  # path inside: why
+        seen, barred = set[str](), [path for path in exclude if not root.is_relative_to(path)]
+        queue = deque([("", root)])  # real folders join at the front, links at the back
+        while queue:
+            name, path = queue.popleft()
+            above = root.is_relative_to(path) and path != root
+            if above or str(path) in seen or any(map(path.is_relative_to, barred)):
+                continue
+            try:
+                if not path.is_dir():
+                    if str(path.parent) not in seen or _hidden(path.name):
+                        self._add(name, path)
+                elif nested or not name:
+                    self._list(name and name + "/", path, queue)
+            except OSError as error:
+                self.unreadable[name] = f"cannot be read: {error.strerror}"
+            seen.add(str(path))
+
+    def _list(self, prefix: str, path: Path, queue: deque[tuple[str, Path]]) -> None:
+        self.folders.add(prefix)
+        for entry in sorted(os.scandir(path), key=lambda entry: entry.name):
+            if _hidden(entry.name):
+                continue
+            if entry.is_symlink():
+                queue.append((prefix + entry.name, Path(os.path.realpath(entry))))
+            elif entry.is_dir():
+                queue.appendleft((prefix + entry.name, Path(entry)))
+            elif entry.is_file():
+                with suppress(FileNotFoundError):  # removed since the listing
+                    self._add(prefix + entry.name, entry)
+
+    def _add(self, name: str, file: Path | os.DirEntry[str]) -> None:
+        stat = file.stat()
+        self.files[name] = stat.st_size, stat.st_mtime_ns + stat.st_ctime_ns
+
+    def read(self, name: str) -> bytes:
+        with open(f"{self.root}/{name}", "rb", buffering=0) as file:
+            return file.read()
+
+    def map(self, name: str) -> bytes | mmap.mmap:
+        """As `read`, without taking memory for a large file."""
+        with open(f"{self.root}/{name}", "rb") as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if self.files[name][0] else b""
+
+
+class Archive:
+    """The same view of a zip file. Nothing is extracted."""
+
+    def __init__(self, path: Path) -> None:
+        self.root = str(path)
+        try:
+            self._handles = {os.getpid(): zipfile.ZipFile(path)}
+        except (zipfile.BadZipFile, ValueError, NotImplementedError) as error:
+            raise UserError(f"{path} is damaged or not a zip archive ({error}). Get a new copy.") from None
+        self._members: dict[str, zipfile.ZipInfo] = {}
+        self.folders: set[str] = set()
+        self.unreadable: dict[str, str] = {}
+        for member in self._handles[os.getpid()].infolist():
+            name = member.filename
+            if not member.flag_bits & 0x800:  # macOS and Info-ZIP write UTF-8 without this flag
+                with suppress(UnicodeError):
+                    name = name.encode("cp437").decode()
+            parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".")]
+            inside, is_folder = "/".join(parts), name.endswith(("/", "\\"))
+            if ".." in parts:
+                self.unreadable[name] = "its path leads out of the archive"
+            elif parts and not any(map(_hidden, parts)):
+                self.folders.update("/".join(parts[:n]) + "/" for n in range(1, len(parts) + is_folder))
+                if not is_folder:
+                    self._members[inside] = member
+        self.files = {name: (member.file_size, member.CRC) for name, member in self._members.items()}
+        total = sum(size for size, _ in self.files.values())
+        if total > max(1 << 30, MAX_EXPANSION * path.stat().st_size):
+            raise UserError(
+                f"{path} unpacks to {total / 1e9:.1f} GB, over {MAX_EXPANSION} times its size. "
+                "If you trust it, unzip it and use the folder."
+            )
+
+    def read(self, name: str) -> bytes:
+        member = self._members[name]
+        plain = member.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)  # these unpack in bounds
+        if member.flag_bits & 1 or not plain or member.file_size > MAX_MEMBER_BYTES:
+            raise UserError(f"encrypted, over 2 GiB, or not packed with deflate: unzip {self.root} first")
+        if os.getpid() not in self._handles:  # a forked worker would share its parent's file position
+            self._handles[os.getpid()] = zipfile.ZipFile(self.root)
+        try:
+            with self._handles[os.getpid()].open(member) as file:
+                return file.read(member.file_size)
+        except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError) as error:
+            raise UserError(f"damaged in {self.root} at byte {member.header_offset}: {error}") from None
+
+    map = read
+
+
+Tree = Folder | Archive
