@@ -1,5 +1,6 @@
 """Finds and reads recipes: TOML files of settings, with optional `[cpu]` and `[cuda]` tables."""
 
+import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -49,8 +50,8 @@ def read(recipe: str | Path) -> dict[str, Config]:
         base = Config().updated(asdict(DataSettings())).updated(shared)  # size and channels follow the data
         return {kind: base.updated(tables.get(kind, {})) for kind in DEVICES}
     except tomllib.TOMLDecodeError as error:
-        line = str(error).rpartition("at line ")[2].partition(",")[0]
-        shown = ": " + text.split("\n")[int(line) - 1].strip() if line.isdigit() else ""
-        raise UserError(f"{recipe} is not valid TOML: {error}{shown}") from None
+        where = re.search(r"at line (\d+)", str(error))  # otherwise it is at the end
+        line = text.split("\n")[int(where[1]) - 1 if where else -1]
+        raise UserError(f"{recipe} is not valid TOML: {error}: {line.strip()}") from None
     except UserError as error:
         raise UserError(f"{recipe}: {error}") from None

@@ -1,0 +1,147 @@
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+from PIL import Image
+
+import ganforge
+from ganforge.cli import main
+from ganforge.run import Run
+from ganforge.signals import stop_signals
+
+posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and terminals")
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Runs the command line in this process, and gives its status, stdout and stderr."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["ganforge", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    handlers = {number: signal.getsignal(number) for number in stop_signals()}
+    yield run
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+
+
+@pytest.fixture
+def flags(tiny):
+    return ["--device=cpu", *(f"--set={key}={value}" for key, value in tiny.items() if key != "device")]
+
+
+def imported_by(*arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "ganforge", *map(str, arguments)]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
+    return {line.rpartition("|")[2].strip() for line in lines}
+
+
+def test_help_imports_nothing_heavy():
+    modules = imported_by("--help")
+    assert "typer" in modules
+    assert not modules & {"torch", "numpy", "PIL", "rich"}
+
+
+def test_an_onnx_file_runs_without_torch(exported, tmp_path):
+    modules = imported_by("sample", exported, "--count", 2, "--out", tmp_path)
+    assert "onnxruntime" in modules
+    assert "torch" not in modules
+    assert sorted(os.listdir(tmp_path)) == ["seed0-000000.png", "seed0-000001.png"]
+
+
+@pytest.mark.parametrize("first", ["import ganforge.export.latents as x", "from ganforge import export as x"])
+def test_export_and_recipes_are_commands_and_packages(first):
+    script = f"""{first}
+import ganforge.export.latents, ganforge.recipes, pytest
+assert "dcgan" in ganforge.recipes()
+assert ganforge.export.latents.latents(0, range(2), 3).shape == (2, 3)
+pytest.raises(ganforge.UserError, ganforge.export, "absent")
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_train_resume_sample(cli, flags, pictures, tmp_path):
+    run = tmp_path / "[b]my run"
+    status, out, err = cli("train", pictures, "--out", run, "--steps", 2, *flags)
+    assert (status, out) == (0, f"Next: ganforge sample '{run}'\n")
+    assert f"in {run} for 2 steps" in err
+    assert "images/s  00:00 left" in err
+    assert "\x1b" not in err
+    assert cli("resume", run, "--steps", 3)[0] == cli("resume", run)[0] == 0
+    status, _, err = cli("sample", run, "--count", 4, "--grid", "--out", tmp_path / "grid.png")
+    assert (status, "step 3" in err) == (0, True)
+    assert Image.open(tmp_path / "grid.png").size == (18, 18)
+
+
+def test_recipes_and_doctor_print_what_python_returns(cli):
+    assert cli("recipes", "dcgan")[:2] == (0, ganforge.recipes("dcgan"))
+    assert [line.split()[0] for line in cli("recipes")[1].splitlines()] == list(ganforge.recipes())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("train demo --set out=x", "unknown setting 'out'"),
+        ("train demo --set width", "--set takes KEY=VALUE"),
+        ("train demo --batch 2 --set batch=3", "both --batch and --set"),
+        ("train demo --steps 1 --minutes 1", "give one of them"),
+        ("train demo --device abacus", "abacus"),
+        ("train [red]absent", "[red]absent"),
+        ("resume absent", "absent does not exist"),
+        ("export .", "holds no checkpoint"),
+    ],
+)
+def test_a_mistake_exits_2_with_its_cause_and_writes_nothing(cli, arguments, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    status, out, err = cli(*arguments.split())
+    assert (status, out) == (2, "")
+    assert message in err
+    assert os.listdir() == []
+
+
+@pytest.fixture
+def start(flags, pictures, tmp_path):
+    """Starts an endless run in another process, writing to a file descriptor."""
+    started = []
+
+    def popen(output):
+        command = [sys.executable, "-m", "ganforge", "train", pictures, "--out", tmp_path, *flags]
+        environment = os.environ | {"TERM": "xterm", "COLUMNS": "100"}
+        started.append(subprocess.Popen(command, stdout=output, stderr=output, env=environment))
+        os.close(output)
+        return started[0]
+
+    yield popen
+    started[0].kill()
+    started[0].wait()
+
+
+@posix
+def test_a_dropped_terminal_saves(start, tmp_path):
+    terminal, output = os.openpty()
+    process, shown = start(output), b""
+    while b"images/s" not in shown:
+        shown += os.read(terminal, 4096)
+    os.close(terminal)
+    process.send_signal(signal.SIGHUP)
+    assert process.wait(60) == 128 + signal.SIGHUP
+    assert b"\x1b[" in shown
+    assert ganforge.load(tmp_path).step > 0
+
+
+@posix
+def test_a_closed_pipe_stops_nothing_and_sigterm_saves(start, tmp_path):
+    pipe, output = os.pipe()
+    os.close(pipe)
+    process, metrics = start(output), Run(tmp_path).metrics_file
+    while process.poll() is None and not (metrics.exists() and "loss_d" in metrics.read_text()):
+        time.sleep(0.05)
+    process.terminate()
+    assert process.wait(60) == 128 + signal.SIGTERM
+    assert ganforge.load(tmp_path).step > 0

@@ -1,0 +1,85 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import ganforge
+from ganforge import UserError
+from ganforge.rendering import true_fp32
+
+
+def test_one_seed_is_one_picture_at_any_count_from_a_run_or_its_file(trained, exported):
+    many = ganforge.load(trained).sample(70, seed=5).astype(int)
+    assert many.shape == (70, 8, 8, 3)
+    assert np.abs(many[0] - many[1]).max() > 2  # otherwise the rest would prove nothing
+    assert np.abs(ganforge.load(trained).sample(1, seed=6) - many[:1]).max() > 2
+    for model in (trained, exported):
+        for count in (1, 70):
+            assert np.abs(ganforge.load(model).sample(count, seed=5) - many[:count]).max() <= 1
+
+
+@pytest.mark.parametrize(
+    ("size", "channels"), [((28, 28), 1), ((100, 100), 3), ((311, 171), 4), ((512, 512), 3)]
+)
+def test_any_size_trains_samples_and_exports_exactly(size, channels, pictures, tiny, tmp_path):
+    settings = tiny | dict(size=size, channels=channels, width=1, batch=2, steps=1, ema_half_life_images=0)
+    run = ganforge.train(pictures, tmp_path / "run", **settings)
+    expected = ganforge.load(run).sample(2)
+    assert expected.shape == (2, size[1], size[0], channels)
+    written = [np.atleast_3d(Image.open(path)) for path in ganforge.sample(ganforge.export(run), 2)]
+    np.testing.assert_allclose(np.array(written, int), expected, atol=1)
+    grid = np.atleast_3d(Image.open(run / "samples/step-00000001.png"))
+    np.testing.assert_allclose(grid[: size[1], : size[0]].astype(int), expected[0], atol=1)
+
+
+def test_checkpoints_are_chosen_by_name_or_step(trained, exported):
+    steps = [ganforge.load(trained, checkpoint=which).step for which in ("best", "last", "10", 0)]
+    assert steps == [20, 20, 10, 0]
+    assert not np.array_equal(ganforge.load(trained, checkpoint=0).sample(), ganforge.load(trained).sample())
+    with pytest.raises(UserError, match="no checkpoint 7; choose best, last or one of: 0, 10, 20"):
+        ganforge.load(trained, checkpoint=7)
+    with pytest.raises(UserError, match="holds one model"):
+        ganforge.load(exported, checkpoint=10)
+
+
+def test_sampling_and_exporting_replace_nothing(trained_copy, exported, tmp_path):
+    out = tmp_path / "out"
+    out.mkdir()
+    mine = out / "seed0-000002.png"
+    mine.write_text("mine")
+    with pytest.raises(UserError, match="will not be replaced"):
+        ganforge.sample(exported, 3, out)
+    with pytest.raises(UserError, match="will not be replaced"):
+        ganforge.export(trained_copy, mine)
+    assert [path.read_text() for path in out.iterdir()] == ["mine"]
+    assert [ganforge.sample(trained_copy, 1)[0].parent.name for _ in range(2)] == ["seed0", "seed0-2"]
+
+
+def test_grid_is_one_file(exported, tmp_path):
+    (path,) = ganforge.sample(exported, 6, tmp_path, grid=True)
+    assert Image.open(path).size == (28, 18)
+    assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("arguments", [{"count": 0}, {"seed": -1}, {"seed": 2**32}, {"count": 2.5}])
+def test_bad_counts_and_seeds_are_refused(exported, arguments):
+    with pytest.raises(UserError, match=f"{next(iter(arguments))} must be a whole number"):
+        ganforge.load(exported).sample(**arguments)
+
+
+def test_what_is_no_model_is_named(tmp_path, exported):
+    (tmp_path / "cut.onnx").write_bytes(exported.read_bytes()[:500])
+    for name, message in (("cut.onnx", "cannot run"), ("absent", "does not exist"), ("", "no checkpoint")):
+        with pytest.raises(UserError, match=message):
+            ganforge.load(tmp_path / name)
+
+
+def test_sampling_ignores_and_keeps_the_callers_precision_and_seed(trained):
+    expected = ganforge.load(trained).sample()
+    random, precision = torch.get_rng_state(), torch.backends.cudnn.conv.fp32_precision
+    with torch.autocast("cpu", torch.bfloat16):
+        np.testing.assert_array_equal(ganforge.load(trained).sample(), expected)
+    with true_fp32(torch.device("cpu")):
+        assert torch.backends.cudnn.conv.fp32_precision == "ieee"
+    assert torch.backends.cudnn.conv.fp32_precision == precision
+    assert torch.equal(torch.get_rng_state(), random)
