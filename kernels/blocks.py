@@ -29,7 +29,7 @@ class ConvBlock(nn.Sequential):
 
     def describe(self) -> tuple[Settings, list[Tensor], list[Tensor]]:
         """Settings, parameters and running statistics, as the chain ops take them."""
-        conv, *rest = self
+        conv, rest = self[0], list(self)[1:]
         norm = rest.pop(0) if rest and isinstance(rest[0], nn.BatchNorm2d) else None
         act = rest.pop() if rest and isinstance(rest[-1], (nn.ReLU, nn.LeakyReLU, nn.Tanh)) else None
         slope = 0.0 if isinstance(act, nn.ReLU) else getattr(act, "negative_slope", 1.0)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
 
-from .dialect import INSTALLED, INTERPRETED, gdc_launch_dependents, gdc_wait, jit, tl
+from .dialect import INSTALLED, INTERPRETED, gdc_launch_dependents, gdc_wait, jit, tl, triton
 
 KNOBS = {"pdl": 1, "side": 1, "direct": 32, "cells": 8192, "bc": 64, "nwarps": 4, "adam": 4}
 
@@ -47,6 +49,8 @@ def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     """Why the kernels cannot run on such tensors, or None if they can."""
     if not INSTALLED:
         return "Triton is not installed"
+    if _compiling:
+        return None
     if INTERPRETED:
         return None if dtype in (torch.float32, torch.float16) else "the interpreter needs fp32 or fp16"
     if device.type != "cuda" or torch.version.hip:
@@ -65,6 +69,21 @@ def compile_only(chip: Chip) -> Iterator[list[Any]]:
         yield _compiling[1]
     finally:
         _compiling = None
+
+
+@contextlib.contextmanager
+def compile_in_parallel(device: torch.device) -> Iterator[None]:
+    """`compile_only` on all cores. A kernel that fails here fails again, with its reason, when it is run."""
+
+    def load(binary: Any) -> object:
+        with contextlib.suppress(Exception), torch.cuda.device(device):
+            return (binary.result() if isinstance(binary, triton.FutureKernel) else binary).run
+        return None
+
+    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
+        with triton.AsyncCompileMode(pool, ignore_errors=True), compile_only(chip_of(device)) as binaries:
+            yield
+        pool.map(load, set(binaries))  # which builds each launcher with the C compiler
 
 
 @jit

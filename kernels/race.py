@@ -3,11 +3,9 @@
 import functools
 import hashlib
 import math
-import os
 import statistics
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -17,7 +15,7 @@ from torch import Tensor
 
 from . import passes, tail
 from .dialect import triton
-from .launch import chip_of, compile_only
+from .launch import chip_of, compile_in_parallel
 from .replay import capture
 from .shapes import Pass, Tile
 from .tail import Outputs
@@ -45,10 +43,10 @@ def source_hash() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
 
 
-def passes_of(work: Callable[[], object]) -> list[Pass]:
-    """Runs `work` once with cuDNN's convolutions, and lists the passes that it makes."""
+def passes_of(work: Callable[[], object], device: torch.device) -> list[Pass]:
+    """Lists the passes that `work` makes and compiles its other kernels. What it computes is garbage."""
     seen: dict[Pass, None] = {}
-    with passes.choosing(seen.setdefault):  # type: ignore[arg-type]
+    with compile_in_parallel(device), passes.choosing(seen.setdefault):  # type: ignore[arg-type]
         work()
     return list(seen)
 
@@ -85,24 +83,24 @@ def error(
     """Relative error of the stored tensor or of the sums, whichever is worse. Anything unwritten gives NaN."""
     (out, sums), _ = truth, to.out.fill_(math.nan)
     partial = passes.run_with(job, tile, a, b, to)
-    errors = [(to.out - out).norm() / out.norm()]
+    size = out.norm().clamp(min=1e-30)
+    errors = [(to.out - out).norm() / size]
     if sums is not None:
         first, second, count = partial.to(out.dtype).unbind(2)
         pixels = out.numel() / out.shape[-1] / job.groups
-        # Rounding noise in a sum grows with the root of its length, and a mean is a sum over `pixels`.
-        noise = out.norm()
         if job.tail.kind == "moments":
             mean = (first * count).sum(1, keepdim=True) / count.sum(1, keepdim=True)
             second = (second + count * (first - mean) ** 2) / 2
             first, sums = first * count, torch.stack([sums[:, 0] * pixels, sums[:, 1] / 2], 1)
         merged = torch.stack([first.sum(1), second.sum(1)], 1)
-        errors.append((merged - sums).norm() / (4 * noise + sums.norm()))
+        # Terms cancel in a sum but their rounding errors do not, so those are judged by `size`.
+        errors.append((merged - sums).norm() / (4 * size + sums.norm()))
     return torch.stack(errors).max().item()
 
 
 def microseconds(work: Callable[[], object], repeats: int = 10) -> float:
     """By graph replay, as in training, so that the host's launch time does not count."""
-    graph = capture(lambda: [work() for _ in range(repeats)], warm_up=work)
+    graph = capture(work, repeats)
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(8)]
     for mark in marks:
         graph.replay()
@@ -111,23 +109,19 @@ def microseconds(work: Callable[[], object], repeats: int = 10) -> float:
     return statistics.median(map(torch.cuda.Event.elapsed_time, marks, marks[1:])) * 1000 / repeats
 
 
-def precompile(entries: Iterable[tuple[Pass, Tile]], device: torch.device) -> None:
-    """On all cores. A tile that fails here fails again, with its reason, when it is run."""
-    with (
-        ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0)))) as pool,
-        triton.AsyncCompileMode(pool, ignore_errors=True),
-        compile_only(chip_of(device)),
-    ):
+def precompile(entries: Iterable[tuple[Pass, Tile | None]], device: torch.device) -> None:
+    with compile_in_parallel(device):
         for job, tile in entries:
             passes.run_with(job, tile, *example(job, device))
 
 
-def judge(job: Pass, tiles: Iterable[Tile], device: torch.device, forced: bool) -> Verdict:
-    """A tile may have twice cuDNN's error. With `forced`, the best one wins even if cuDNN is faster."""
+def measure(job: Pass, tiles: Iterable[Tile], device: torch.device) -> tuple[dict[Tile | None, float], list[str]]:
+    """Microseconds of cuDNN and of each sound tile, and the others' faults. Twice cuDNN's error is allowed."""
     operands = example(job, device)
     truth = expected(job, *operands, torch.float32)
     allowed = 2 * max(error(job, None, *operands, truth), torch.finfo(job.dtype).eps / 4)
-    times, faults = {}, []
+    times: dict[Tile | None, float] = {None: microseconds(lambda: passes.run_with(job, None, *operands))}
+    faults = []
     for tile in tiles:
         try:
             if (found := error(job, tile, *operands, truth)) <= allowed:
@@ -136,10 +130,17 @@ def judge(job: Pass, tiles: Iterable[Tile], device: torch.device, forced: bool) 
                 faults.append(f"{tile}: error {found:.1e}, over the {allowed:.1e} allowed")
         except (triton.TritonError, RuntimeError) as fault:
             faults.append(f"{tile}: {str(fault).strip().splitlines()[-1]}")
-    cudnn = microseconds(functools.partial(passes.run_with, job, None, *operands))
+    torch.cuda.empty_cache()  # each graph had a memory pool of its own
+    return times, faults
+
+
+def judge(job: Pass, tiles: Iterable[Tile], device: torch.device, forced: bool) -> Verdict:
+    """With `forced`, the best tile wins even if cuDNN is faster."""
+    times, faults = measure(job, tiles, device)
+    cudnn = times.pop(None)
     best = min(times, key=times.__getitem__, default=None)
     wins = best is not None and (forced or times[best] < cudnn)
-    return Verdict(best if wins else None, times[best] if best else None, cudnn, tuple(faults))
+    return Verdict(best if wins else None, times.get(best), cudnn, tuple(faults))
 
 
 def race(jobs: list[Pass], device: torch.device, forced: bool = False) -> dict[str, Verdict]:

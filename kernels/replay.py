@@ -12,21 +12,20 @@ def _stream(device: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(device, priority=-1)
 
 
-def capture(
-    work: Callable[[], object], warm_up: Callable[[], object] | None = None, rng: torch.Generator | None = None
-) -> torch.cuda.CUDAGraph:
-    """Really runs `warm_up` (by default `work`) once, then records `work`, which may draw from `rng`."""
+def capture(work: Callable[[], object], repeats: int = 1, rng: torch.Generator | None = None) -> torch.cuda.CUDAGraph:
+    """Really runs `work` once, to warm up, and then records it. It may draw from `rng`."""
     graph, stream = torch.cuda.CUDAGraph(), _stream(torch.cuda.current_device())
     if rng is not None:
         graph.register_generator_state(rng)
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        (warm_up or work)()
+        work()
         stream.synchronize()
         # Not `torch.cuda.graph`, which also empties the allocator's cache: the race captures a hundred times.
         graph.capture_begin(capture_error_mode="thread_local")  # a loader's threads may go on using CUDA
         try:
-            work()
+            for _ in range(repeats):
+                work()
         finally:
             graph.capture_end()
     return graph

@@ -58,6 +58,8 @@ def _thin_up(
     g: tl.constexpr, tail: tl.constexpr, tile: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
+    M: tl.constexpr = tile.m
+    N: tl.constexpr = tile.n
     TAPS_H: tl.constexpr = (g.R + g.stride - 1) // g.stride
     TAPS_W: tl.constexpr = (g.S + g.stride - 1) // g.stride
     CHUNKS: tl.constexpr = (g.K + tile.k - 1) // tile.k
@@ -66,7 +68,7 @@ def _thin_up(
     a, b, channel = column // (g.stride * g.C), column // g.C % g.stride, column % g.C
     corner = x + ((n * g.P + i) * g.Q + j) * g.K
     await_inputs(EARLY)
-    total = tl.zeros((tile.m, tile.n), tl.float32)
+    total = tl.zeros((M, N), tl.float32)
     for turn in range(TAPS_H * TAPS_W * CHUNKS):
         t, u, k = turn // CHUNKS // TAPS_W, turn // CHUNKS % TAPS_W, turn % CHUNKS * tile.k + tl.arange(0, tile.k)
         seen = (n < images) & (i >= t) & (i - t < g.P) & (j >= u) & (j - u < g.Q)
@@ -87,9 +89,10 @@ def _head(
     x: tl.tensor, weight: tl.tensor, to: tl.tuple,
     g: tl.constexpr, tail: tl.constexpr, tile: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
+    K: tl.constexpr = tile.k
     n, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) + tl.arange(0, 1)
     await_inputs(EARLY)
-    total = tl.zeros((tile.k,), tl.float32)
+    total = tl.zeros((K,), tl.float32)
     for start in range(0, g.window, tile.k):
         at = start + tl.arange(0, tile.k)
         data = tl.load(x + n * g.window + at, at < g.window, 0.0).to(tl.float32)

@@ -11,7 +11,7 @@ def _fit(size: int, most: int) -> int:
     return max(16, min(most, power_of_two(size)))  # a dot needs 16
 
 
-def _boxes(job: Pass, tile: Tile) -> bool:
+def fits_boxes(job: Pass, tile: Tile) -> bool:
     """Whether the copy engine can fetch this tile's operands."""
     g, (_, rows, columns) = job.g, job.grid
     pixels, c, k = {
@@ -21,6 +21,13 @@ def _boxes(job: Pass, tile: Tile) -> bool:
     }[job.kind]
     strided = job.kind == "up" or g.H % g.stride == g.W % g.stride == 0
     return strided and g.C % c == g.K % k == 0 and box(pixels, rows, columns) is not None
+
+
+def product(job: Pass) -> tuple[int, int, int]:
+    """Rows (of one phase of one group), columns, and the length that a tile's k cuts up."""
+    g, (_, rows, columns) = job.g, job.grid
+    pixels = job.batch // job.groups * rows * columns
+    return {"down": (pixels, g.K, g.C), "up": (pixels, g.C, g.K), "weight": (g.K, g.window, pixels)}[job.kind]
 
 
 def _thin(job: Pass, chip: Chip) -> list[Tile]:
@@ -41,15 +48,13 @@ def candidates(job: Pass, chip: Chip) -> list[Tile]:
     """At most three tiles."""
     if thin := _thin(job, chip):
         return thin
-    g, (phases, rows, columns) = job.g, job.grid
-    pixels = job.batch // job.groups * rows * columns
-    m, n, k = {"down": (pixels, g.K, g.C), "up": (pixels, g.C, g.K), "weight": (g.K, g.window, pixels)}[job.kind]
+    m, n, k = product(job)
     tiles = []
     for most_m, most_n, warps in ((128, 128, 8), (128, 64, 4), (64, 64, 4)):
         tile = Tile("gather", _fit(m, most_m), _fit(n, most_n), _fit(k, 64), warps)
         if job.kind == "weight":
             tile = replace(tile, splits=max(1, chip.processors // (cdiv(m, tile.m) * cdiv(n, tile.n))))
-        if chip.capability >= 90 and _boxes(job, tile):
+        if chip.capability >= 90 and fits_boxes(job, tile):
             tile = replace(tile, kernel="tma")
         tiles.append(tile)
     return list(dict.fromkeys(tiles))

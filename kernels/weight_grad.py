@@ -32,11 +32,13 @@ def _weight_grad(
     large: tl.tensor, small: tl.tensor, parts: tl.tensor, pixels: tl.tensor, turns: tl.tensor,
     g: tl.constexpr, tile: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
+    M: tl.constexpr = tile.m
+    N: tl.constexpr = tile.n
     at0, k0, part = tl.program_id(0) * tile.n, tl.program_id(1) * tile.m, tl.program_id(2)
     at, k = at0 + tl.arange(0, tile.n), k0 + tl.arange(0, tile.m)
     r, s = at // (g.S * g.C), at // g.C % g.S
     await_inputs(EARLY)
-    total = tl.zeros((tile.n, tile.m) if tile.swap else (tile.m, tile.n), tl.float32)
+    total = tl.zeros((N, M) if tile.swap else (M, N), tl.float32)
     for turn in range(turns):
         pixel0 = (part * turns + turn) * tile.k
         if tile.kernel == "tma":

@@ -56,7 +56,7 @@ class Learner:
             if cuda and plan.kernels == "triton" and not plan.verdicts:
                 say("Checking the kernels and racing them against cuDNN")
                 with self._backend():
-                    verdicts = cached_race(passes_of(self._run), self.device, self.config.kernels == "triton")
+                    verdicts = cached_race(passes_of(self._run, self.device), self.device, self.config.kernels == "triton")
                 faults = [f"left out of {name}: {fault}" for name, v in verdicts.items() for fault in v.faults]
                 if faults and self.config.kernels == "triton":
                     raise RuntimeError(faults[0])

@@ -1,0 +1,1 @@
+"""Benchmarks and hardware checks. Nothing here is installed."""

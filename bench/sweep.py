@@ -1,0 +1,88 @@
+"""Times a wide range of tiles on each pass of a network, to find the ones that `kernels/tiles.py` should offer."""
+
+import argparse
+import itertools
+import json
+import os
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict, replace
+from multiprocessing import get_context
+from pathlib import Path
+
+import torch
+
+from bench import workload
+from ganforge.kernels import race
+from ganforge.kernels.launch import Chip, cdiv, chip_of
+from ganforge.kernels.shapes import Pass, Tile
+from ganforge.kernels.tiles import candidates, fits_boxes, product
+
+DEVICE = torch.device("cuda", 0)
+SHAPES = [  # m, n, k, warps, stages
+    (256, 128, 64, 8, 4), (128, 256, 64, 8, 4), (256, 64, 64, 4, 2), (256, 64, 64, 4, 4), (256, 64, 32, 4, 4),
+    (128, 128, 64, 8, 3), (128, 128, 64, 8, 5), (128, 128, 64, 4, 3), (128, 128, 128, 8, 3),
+    (128, 64, 64, 4, 3), (128, 64, 64, 4, 4), (128, 64, 128, 4, 4), (64, 128, 64, 4, 4), (64, 128, 128, 4, 4),
+    (64, 128, 128, 8, 4), (64, 64, 64, 4, 3), (64, 64, 128, 4, 3),
+]  # fmt: skip
+
+
+def variants(job: Pass, chip: Chip) -> list[Tile]:
+    tiles = candidates(job, chip)
+    first, (m, n, k) = tiles[0], product(job)
+    if first.kernel == "head":
+        tiles += [replace(first, k=size, warps=warps) for size in (2048, 8192) for warps in (4, 8)]
+    elif first.kernel == "thin":
+        for size, warps, stages in itertools.product((32, 64, 128, 256), (4, 8), (1, 3) if job.kind == "up" else (3,)):
+            tile = replace(first, warps=warps, stages=stages)
+            if job.kind == "weight":
+                tiles += [replace(tile, k=size, splits=chip.processors * waves) for waves in (2, 4, 8)]
+            else:
+                tiles.append(replace(tile, m=size))
+    else:
+        for shape, kernel, swap in itertools.product(SHAPES, ("tma", "gather"), (False, True)):
+            tile = Tile(kernel, *shape, swap=swap)  # type: ignore[arg-type]
+            if tile.m > max(m, 64) or tile.n > max(n, 64) or tile.k > max(k, 64):
+                continue
+            if (kernel == "tma" and not fits_boxes(job, tile)) or (swap and job.kind == "weight"):
+                continue
+            if job.flops > 1e9 and job.kind != "weight" and (kernel == "gather" or not swap) and shape not in SHAPES[4::3]:
+                continue
+            if job.flops > 1e9 and job.kind != "weight" and kernel == "gather" and not swap:
+                continue
+            if job.flops < 1e9 and (tile.m * tile.n > 8192 or tile.k > 64):
+                continue
+            count = cdiv(m, tile.m) * cdiv(n, tile.n)
+            splits = {max(1, chip.processors * waves // count) for waves in (1, 2)} if job.kind == "weight" else {1}
+            tiles += [replace(tile, splits=each) for each in splits]
+    return list(dict.fromkeys(tiles))
+
+
+def build(entries: list[tuple[Pass, Tile]]) -> None:
+    race.precompile(entries, DEVICE)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--batch", type=int, default=128)
+    parser.add_argument("--size", type=int, default=64)
+    parser.add_argument("--out", type=Path, default=Path("reports/sweep.json"))
+    options = parser.parse_args()
+    settings = workload.config(batch=options.batch, size=(options.size, options.size))
+    jobs = race.passes_of(workload.task(settings, DEVICE, torch.bfloat16, triton=True).step, DEVICE)
+    tiles = {job: variants(job, chip_of(DEVICE)) for job in jobs}
+    entries, workers = [(job, tile) for job in jobs for tile in tiles[job]], os.cpu_count() or 1
+    with ProcessPoolExecutor(workers, get_context("spawn")) as pool:
+        list(pool.map(build, [entries[start : start + 4] for start in range(0, len(entries), 4)]))
+    report = {}
+    for job in jobs:
+        with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+            times, faults = race.measure(job, tiles[job], DEVICE)
+        ranked = sorted(times.items(), key=lambda item: item[1])
+        report[str(job)] = {"times": [[tile and asdict(tile), us] for tile, us in ranked], "faults": faults}
+        print(f"{job}: cuDNN {times[None]:.1f} us; {ranked[0][0]} {ranked[0][1]:.1f} us", flush=True)
+        options.out.parent.mkdir(parents=True, exist_ok=True)
+        options.out.write_text(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main()

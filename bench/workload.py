@@ -1,0 +1,27 @@
+"""The job that benchmarks and checks share: `dcgan-2015` on seeded random images."""
+
+from typing import Any
+
+import torch
+
+from ganforge.config import Config
+from ganforge.data.resident import ResidentBatches
+from ganforge.tasks.generate import Generate
+
+
+def config(**changes: Any) -> Config:
+    return Config(**{"size": (64, 64), "channels": 3, "batch": 128} | changes)
+
+
+def batches(settings: Config, device: str | torch.device) -> ResidentBatches:
+    """Smooth blobs, not white noise, so that the discriminator has something to learn."""
+    (width, height), rng = settings.size, torch.Generator().manual_seed(0)
+    coarse = torch.rand(4 * settings.batch, settings.channels, 6, 6, generator=rng)
+    images = torch.nn.functional.interpolate(coarse, (height, width), mode="bilinear").mul(255).byte()
+    return ResidentBatches(images.permute(0, 2, 3, 1).contiguous().to(device), settings.batch, settings.seed)
+
+
+def task(settings: Config, device: str | torch.device, dtype: torch.dtype, triton: bool) -> Generate:
+    made = Generate(settings, batches(settings, device), dtype, triton)
+    made.batches.prepare(0)
+    return made

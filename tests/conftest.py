@@ -1,0 +1,56 @@
+"""Without a GPU the kernels run in Triton's interpreter, which must be chosen before Triton is imported."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+HAS_GPU = os.path.exists("/dev/nvidiactl") and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU")
+    config.addinivalue_line("markers", "triton: runs Triton kernels, on a GPU or in the interpreter")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs an NVIDIA GPU; `make gpu-check` runs it")
+    if item.get_closest_marker("triton"):
+        triton = pytest.importorskip("triton")
+        import numpy as np
+
+        if not HAS_GPU and triton.__version__.startswith("3.6") and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
+            pytest.skip("Triton 3.6's interpreter needs numpy < 2.4")
+
+
+@pytest.fixture(scope="session")
+def kernel_device():
+    import torch
+
+    return torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
+
+
+@pytest.fixture(scope="session", params=["bfloat16" if HAS_GPU else "float32", "float16"])
+def kernel_dtype(request):
+    """The interpreter has no bf16, and a GPU runs no fp32 kernels."""
+    import torch
+
+    return getattr(torch, request.param)
+
+
+@pytest.fixture(scope="session")
+def python():
+    """Runs a fresh Python, outside the interpreter mode, and returns its output."""
+
+    def run(*arguments):
+        env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+        root = os.path.dirname(os.path.dirname(__file__))
+        done = subprocess.run([sys.executable, *arguments], env=env, cwd=root, text=True, capture_output=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    return run
