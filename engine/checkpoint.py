@@ -27,6 +27,7 @@ class Header:
     data: str | None  # None: arrays, which must be given again to resume
     fingerprint: str
     count: int  # of training images
+    cpu_only: bool  # the user asked for the CPU, so a resume keeps to it
     plan: str | None = None
     step: int = 0
     seconds: float = 0.0

@@ -23,7 +23,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-Data = Annotated[str, Argument(metavar="DATA", help="A folder of images, or `demo`.")]
+Data = Annotated[str, Argument(metavar="DATA", help="A folder or zip of images, a public set, or `demo`.")]
 RunFolder = Annotated[str, Argument(metavar="RUN", help="A run folder.")]
 Size = Annotated[str | None, Option(metavar="64|WxH", help="Image size in pixels.")]
 Steps = Annotated[int | None, Option(metavar="N", help="Stop after this many steps in all.")]

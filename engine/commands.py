@@ -7,6 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from ganforge import recipe as recipe_files
 from ganforge.checkpoint import MODEL, Header
 from ganforge.config import PLAN, RESUMABLE, Config
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
     import torch
 
     from ganforge.data.dataset import Dataset
+    from ganforge.data.inspection import Report
+    from ganforge.data.sources import Data
 
 DEFAULT_RECIPE = "dcgan"
 
@@ -45,7 +49,8 @@ def train(
         config = configs["cuda" if chosen.type == "cuda" else "cpu"]
         with closing(_open(data, config, chosen, run)) as dataset:
             config = replace(config, size=dataset.size, channels=dataset.channels)
-            _fit(run, Header(config, str(recipe), source, dataset.fingerprint, dataset.count), dataset, zero)
+            header = Header(config, str(recipe), source, dataset.fingerprint, dataset.count, device == "cpu")
+            _fit(run, header, dataset, zero)
     return run.path
 
 
@@ -72,14 +77,12 @@ def resume(run: str | Path, *, data: Any = None, device: str | None = None, **se
         if header.finished():
             say(f"{folder.path} has used its budget, at step {header.step:,}; raise --steps or add --minutes")
             return folder.path
-        if data is not None:
-            header = replace(header, data=_source(data))
-        elif header.data is None or (os.path.isabs(header.data) and not os.path.exists(header.data)):
-            where = f"is no longer at {header.data}" if header.data else "was given as arrays"
-            raise UserError(f"the run's data {where}; give it with --data (`data=` in Python)")
-        with closing(
-            _open(header.data if data is None else data, config, _device(device), folder)
-        ) as dataset:
+        device = device or ("cpu" if header.cpu_only else None)
+        header = replace(
+            header, cpu_only=device == "cpu", data=header.data if data is None else _source(data)
+        )
+        data = _stored_source(header) if data is None else data
+        with closing(_open(data, config, _device(device), folder)) as dataset:
             if dataset.fingerprint != header.fingerprint:
                 say(f"Warning: the data changed ({header.count:,} images then, {dataset.count:,} now)")
             header = replace(header, fingerprint=dataset.fingerprint, count=dataset.count)
@@ -87,12 +90,25 @@ def resume(run: str | Path, *, data: Any = None, device: str | None = None, **se
     return folder.path
 
 
+def _readable(data: Any) -> "Data":
+    return data if isinstance(data, str | os.PathLike) else np.asarray(data)
+
+
 def _source(data: Any) -> str | None:
     """How to find `data` again from any working folder."""
     if not isinstance(data, str | os.PathLike):
         return None
     path = Path(data).expanduser()
-    return str(path.resolve() if path.exists() else data)
+    return str(
+        path.resolve() if path.exists() and not Run(path).saved() else data
+    )  # a run may be called demo
+
+
+def _stored_source(header: Header) -> str:
+    if header.data is None or (os.path.isabs(header.data) and not os.path.exists(header.data)):
+        where = f"is no longer at {header.data}" if header.data else "was given as arrays"
+        raise UserError(f"the run's data {where}; give it with --data (`data=` in Python)")
+    return header.data
 
 
 def _device(name: str | None) -> "torch.device":
@@ -104,7 +120,7 @@ def _device(name: str | None) -> "torch.device":
 def _open(data: Any, config: Config, device: "torch.device", run: Run) -> "Dataset":
     from ganforge.data.dataset import open_dataset
 
-    return open_dataset(data, config, device=device, exclude=(run.path,), say=say)
+    return open_dataset(_readable(data), config, device=device, exclude=(run.path,), say=say)
 
 
 def _fit(
@@ -186,12 +202,12 @@ def export(run: str | Path, out: str | Path | None = None, *, checkpoint: str | 
     return path
 
 
-def inspect(data: Any, out: str | Path | None = None, **settings: Any) -> Any:
+def inspect(data: Any, out: str | Path | None = None, **settings: Any) -> "Report":
     """Report what training would see of `data`; with `out`, also write those images."""
     from ganforge.data.inspection import inspect as inspect_data
 
     config = recipe_files.read(DEFAULT_RECIPE)["cpu"].updated(settings)
-    return inspect_data(data, config, Path(out).expanduser() if out else None)
+    return inspect_data(_readable(data), config, Path(out).expanduser() if out else None, say)
 
 
 def recipes(name: str | Path | None = None) -> dict[str, str] | str:

@@ -65,7 +65,8 @@ class Config(DataSettings):
         budget = {key: values[key] for key in BUDGET if key in values}
         if len(budget) > 1:
             raise UserError(f"{' and '.join(budget)} each set the length of the run; give one of them")
-        return replace(self, **(dict.fromkeys(BUDGET if budget else ()) | values))
+        cleared: dict[str, Any] = dict.fromkeys(BUDGET if budget else ())
+        return replace(self, **cleared | values)
 
     def changes(self, old: "Config") -> dict[str, Any]:
         return {f.name: new for f in fields(self) if (new := getattr(self, f.name)) != getattr(old, f.name)}

@@ -45,8 +45,9 @@ class Model:
         paths[0].parent.mkdir(parents=True, exist_ok=True)
         batches = [[sheet(self.sample(count, seed=seed))]] if grid else self._batches(count, seed)
         for path, image in zip(paths, (image for batch in batches for image in batch), strict=True):
+            data = png(image)
             with path.open("xb") as file:
-                file.write(png(image))
+                file.write(data)
         return paths
 
     def _batches(self, count: int, seed: int) -> Iterator[np.ndarray]:

@@ -44,7 +44,7 @@ class Run:
         """Claim a new or empty folder, and leave none behind if training never starts."""
         if self.saved():
             raise UserError(f"{self.path} already holds a run; `ganforge resume` it, or choose another --out")
-        if self.path.is_file() or (self.path.is_dir() and self._in_use()):
+        if self.path.is_file() or self._in_use():
             raise UserError(f"{self.path} exists and is not an empty folder; choose another --out")
         made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         self.path.mkdir(parents=True, exist_ok=True)
@@ -62,7 +62,8 @@ class Run:
                     folder.rmdir()
 
     def _in_use(self) -> bool:
-        return any(not entry.name.startswith(".") for entry in self.path.iterdir())
+        """Hidden files do not count, nor does what a kill during the very first save leaves."""
+        return any(entry != self.checkpoints or any(entry.glob("[!.]*")) for entry in self.path.glob("[!.]*"))
 
     def saved(self) -> dict[int, Path]:
         """The checkpoints by step, oldest first."""
@@ -119,6 +120,6 @@ class Run:
 
         if self.metrics_file.exists():
             lines = self.metrics_file.read_bytes().splitlines(keepends=True)
-            write_atomic(self.metrics_file, b"".join(filter(stays, lines)))
+            write_atomic(self.metrics_file, b"".join(line for line in lines if stays(line)))
         for partial in itertools.chain(self.checkpoints.glob(".*.partial"), self.samples.glob(".*.partial")):
             partial.unlink()

@@ -4,6 +4,7 @@ import math
 import shlex
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -21,7 +22,7 @@ from ganforge.runtime.learner import Learner
 BURST_SECONDS = 0.25  # of steps queued between two waits for the device
 ROW_SECONDS = 1
 GRID_SECONDS = 15
-GRID_SHARE = 0.01  # of the time, at most, that grids may take
+GRID_SHARE = 0.015  # of the time, at most, that grids may take
 
 
 class Trainer:
@@ -38,38 +39,47 @@ class Trainer:
 
     def train(self) -> None:
         """Train to the end of the budget or to a stop signal, and save."""
-        config = self.header.config
-        every = config.checkpoint_every_steps
-        bursts: deque[tuple[int, float]] = deque(maxlen=20)  # steps and seconds of the latest
-        burst = 1
         with signals.deferred() as stop:
-            done = self.header.finished()
-            if not self.run.saved():
-                self.record(save=True, draw=True)
-            self.run.write_config(config)
-            with progress.bar() as show:
-                while not (done or stop):
-                    steps_left, _ = self.header.left()
-                    to_save = every - self.header.step % every if every else burst
-                    burst = min(burst, to_save, steps_left or burst)
-                    bursts.append((burst, self.advance(burst)))
-
-                    pace = sum(seconds for _, seconds in bursts) / sum(steps for steps, _ in bursts)
-                    burst = max(1, int(BURST_SECONDS / pace))
-                    show(*self.status(pace))
-
-                    now = self.header.seconds
-                    done = self.header.finished() or bool(stop)
-                    by_time = now - self.saved_at >= 60 * config.checkpoint_every_minutes
-                    save = done or (self.header.step % every == 0 if every else by_time)
-                    if save or now >= min(self.row_due, self.grid_due):
-                        self.record(save=save, draw=done or now >= self.grid_due)
-            if stop and self.header.step not in self.run.saved():  # it came while the last row was written
-                self.record(save=True, draw=False, log=False)
+            try:
+                self.begin()
+                with progress.bar() as show:
+                    self.loop(stop, show)
+            except OSError as error:
+                raise UserError(f"training in {self.run.path} stopped: {error}. {self.kept()}") from None
             verb = "Stopped" if stop else "Finished"
             say(f"{verb} at step {self.header.step:,} after {clock(self.now())}; saved in {self.run.path}")
             if stop:
                 say(f"Next: ganforge resume {shlex.quote(str(self.run.path))}")
+
+    def begin(self) -> None:
+        """The checkpoint comes first, so that a killed run's folder either resumes or counts as empty."""
+        if not self.run.saved():
+            self.snapshot(save=True, draw=True)
+        if not self.run.metrics_file.exists():
+            self.log()
+        self.run.write_config(self.header.config)
+
+    def loop(self, stop: list[int], show: Callable[[float, str], None]) -> None:
+        config = self.header.config
+        every = config.checkpoint_every_steps
+        bursts: deque[tuple[int, float]] = deque(maxlen=20)  # the steps and seconds of the latest
+        burst, done = 1, self.header.finished()
+        while not done:
+            steps_left, _ = self.header.left()
+            burst = min(burst, steps_left or burst, every - self.header.step % every if every else burst)
+            bursts.append((burst, self.advance(burst)))
+            pace = sum(seconds for _, seconds in bursts) / sum(steps for steps, _ in bursts)
+            burst = max(1, int(BURST_SECONDS / pace))
+            show(*self.status(pace))
+
+            step, now = self.header.step, self.header.seconds
+            done = self.header.finished() or bool(stop)
+            due = step % every == 0 if every else now - self.saved_at >= 60 * config.checkpoint_every_minutes
+            save, draw = done or due, done or now >= self.grid_due
+            if save or now >= self.row_due:
+                self.log()  # first, so that no checkpoint lacks its row
+            if save or draw:
+                self.snapshot(save=save, draw=draw)
 
     def advance(self, steps: int) -> float:
         """Run `steps` steps, wait for them once, and return the seconds that they took."""
@@ -94,25 +104,22 @@ class Trainer:
             f"D {metrics['loss_d']:.2f}  G {metrics['loss_g']:.2f}"
         )
 
-    def record(self, *, save: bool, draw: bool, log: bool = True) -> None:
-        """Write a row of metrics, then perhaps a checkpoint and a grid. Changes no training state."""
+    def log(self) -> None:
+        step, now = self.header.step, self.now()
+        row = {"step": step, "images": step * self.header.config.batch, "seconds": round(now, 3)}
+        self.run.log(row | self.metrics)
+        self.row_due = now + max(ROW_SECONDS, now / 1000)  # long runs write more sparsely
+
+    def snapshot(self, *, save: bool, draw: bool) -> None:
+        """Write a checkpoint, a grid or both, from one copy of the generator. Changes no training state."""
         began = self.now()
-        header = self.header = replace(self.header, seconds=began)
-        try:
-            if log:
-                row = {"step": header.step, "images": header.step * header.config.batch}
-                self.run.log(row | {"seconds": round(began, 3)} | self.metrics)
-                self.row_due = began + max(ROW_SECONDS, began / 1000)  # long runs write more sparsely
-            if save or draw:
-                generator = self.learner.generator()
-                cost = self.now() - began
-                if save:
-                    self.save(generator)
-                if draw:
-                    cost += self.draw(generator)
-                    self.grid_due = self.now() + max(GRID_SECONDS, cost / GRID_SHARE, began / 20)
-        except OSError as error:
-            raise UserError(f"cannot write to {self.run.path}: {error}. {self.kept()}") from None
+        generator = self.learner.generator()
+        cost = self.now() - began
+        if save:
+            self.save(generator)
+        if draw:
+            cost += self.draw(generator)
+            self.grid_due = self.now() + max(GRID_SECONDS, cost / GRID_SHARE, began / 20)
 
     def save(self, generator: nn.Module) -> None:
         model = {MODEL + name: value.cpu().contiguous() for name, value in generator.state_dict().items()}

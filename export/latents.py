@@ -7,8 +7,8 @@ LIMIT = 2**32  # seeds and indices lie below this
 _GOLDEN = np.uint32(0x9E3779B9)  # keeps 0, the fixed point of `_mix`, away from small inputs
 
 
-def _mix(x: NDArray[np.uint32]) -> NDArray[np.uint32]:
-    """MurmurHash3's finaliser."""
+def _mix(x: np.ndarray) -> np.ndarray:
+    """MurmurHash3's finaliser, on uint32."""
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
     return x ^ (x >> 16)

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -79,7 +80,19 @@ def test_train_resume_sample(cli, flags, pictures, tmp_path):
     assert Image.open(tmp_path / "grid.png").size == (18, 18)
 
 
-def test_recipes_and_doctor_print_what_python_returns(cli):
+def test_inspect_writes_what_training_sees(cli, pictures, tmp_path):
+    status, out, _ = cli("inspect", pictures, "--size", "6x4", "--out", tmp_path, "--set", "channels=1")
+    assert (status, out.startswith("Images: 10")) == (0, True)
+    assert np.asarray(Image.open(tmp_path / "0.png.png")).shape == (4, 6)
+
+
+def test_doctor_prints_each_finding(cli, monkeypatch):
+    found = [("bf16", True, "native"), ("CUDA", False, "no [driver]")]
+    monkeypatch.setattr("ganforge.runtime.doctor.findings", lambda device: found)
+    assert cli("doctor")[:2] == (0, "yes  bf16: native\nno   CUDA: no [driver]\n")
+
+
+def test_recipes_prints_what_python_returns(cli):
     assert cli("recipes", "dcgan")[:2] == (0, ganforge.recipes("dcgan"))
     assert [line.split()[0] for line in cli("recipes")[1].splitlines()] == list(ganforge.recipes())
 

@@ -21,6 +21,13 @@ def test_a_run_that_never_starts_leaves_no_folder(tmp_path, tiny):
     assert list(tmp_path.iterdir()) == []
 
 
+def test_a_folder_killed_during_its_first_save_is_used_again(pictures, tiny, tmp_path):
+    (tmp_path / "checkpoints").mkdir()
+    (tmp_path / "checkpoints/.step-00000000.safetensors.partial").write_bytes(b"half")
+    ganforge.train(pictures, tmp_path, steps=0, **tiny)
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-00000000.safetensors"]
+
+
 def test_a_run_has_one_writer_and_any_readers(trained_copy):
     with Run(trained_copy).locked():
         with pytest.raises(UserError, match="another process is training"):
