@@ -43,6 +43,8 @@ def read(recipe: str | Path) -> dict[str, Config]:
     text = text_of(recipe)
     try:
         shared: dict[str, Any] = tomllib.loads(text)
+        if not shared:
+            raise UserError("it holds no settings; `ganforge recipes dcgan` prints a recipe to start from")
         tables = {kind: shared.pop(kind) for kind in DEVICES if isinstance(shared.get(kind), Mapping)}
         for key, value in shared.items():
             if isinstance(value, Mapping):

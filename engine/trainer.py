@@ -126,7 +126,7 @@ class Trainer:
         tensors = self.learner.state() | model
         if not all(value.isfinite().all() for value in tensors.values()):
             raise self.diverged("weights")
-        self.run.save(self.header, tensors)
+        self.run.save(replace(self.header, seconds=self.now()), tensors)
         self.saved_at = self.now()
 
     def draw(self, generator: nn.Module) -> float:

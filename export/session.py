@@ -22,9 +22,11 @@ class Session:
         if kind not in providers:
             raise OnnxError(f"unknown device {device!r}; use cpu or cuda")
         self.provider, _ = providers[kind]
-        absent = OnnxError("ONNX Runtime cannot use CUDA here; install onnxruntime-gpu or use --device cpu")
+        absent = OnnxError("CUDA needs onnxruntime-gpu, its CUDA and cuDNN, and a GPU; use --device cpu")
         if self.provider not in onnxruntime.get_available_providers():
             raise absent
+        if kind == "cuda":
+            onnxruntime.preload_dlls()  # NVIDIA's wheels are not on the loader's path
         try:
             self._session = onnxruntime.InferenceSession(model, options, [providers[kind]], enable_fallback=0)
         except Exception as error:  # ONNX Runtime's errors share no narrower base

@@ -28,6 +28,7 @@ def test_a_printed_recipe_reads_back_as_notepad_saves_it(name, tmp_path):
     ("content", "message"),
     [
         (b"[cuda]\nbacth = 3", "unknown setting 'bacth'; the nearest is 'batch'"),
+        (b"", "holds no settings"),
         (b"[gpu]\nbatch = 3", r"unknown table \[gpu\]"),
         (b"width = 8\r\nlr_g = 0,0002\r\n", "not valid TOML.*line 2.*: lr_g = 0,0002$"),
         (b"width = 8\nlr_g =", "not valid TOML.*: lr_g =$"),

@@ -93,7 +93,7 @@ def test_minutes_are_wall_time_and_extra_on_resume(pictures, tiny, tmp_path, cap
     assert "has used its budget" in capsys.readouterr().err
     assert rows(tmp_path)[-1] == first
     ganforge.resume(tmp_path, minutes=0.01, device="cpu")
-    assert rows(tmp_path)[-1]["seconds"] >= Run(tmp_path).load(first["step"])[0].seconds + 0.599
+    assert rows(tmp_path)[-1]["seconds"] >= first["seconds"] + 0.599
 
 
 def test_fast_steps_wait_for_the_device_rarely(pictures, tiny, tmp_path, monkeypatch):
