@@ -133,10 +133,10 @@ def load_pixels(source: Source, look: Look, image_bytes: int, settings: DataSett
                     pixels.write(chunk.pixels)
                     line = [len(chunk.pixels), zlib.crc32(chunk.pixels), chunk.rows, chunk.skipped]
                     journal.write(json.dumps(line).encode() + b"\n")
+                    pixels.flush()
                     journal.flush()
                     tables.append(np.array(chunk.rows, np.int64))
                     skipped |= chunk.skipped
-                pixels.flush()
             os.fsync(pixels.fileno())
             (entry / f"whole-{pixels.seek(0, os.SEEK_END)}").touch()
         os.utime(entry)

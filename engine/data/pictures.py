@@ -1,6 +1,7 @@
 """One image, from its bytes to what training sees: as a viewer shows it, then fitted to the size."""
 
 import io
+import math
 from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
@@ -114,8 +115,10 @@ def decode(raw: Raw, look: Look, maybe_mask: bool = False) -> tuple[np.ndarray, 
         image = open_image(raw)
         native = image.size
         if look.fit != "patch" and look.resample == "smooth":
-            # A JPEG decodes at down to 1/8 scale for much less work; twice the target keeps it antialiased.
-            image.draft(None, (2 * max(look.size),) * 2)
+            # A JPEG decodes at down to 1/8 scale for much less work. The margin leaves the last step, and
+            # so the antialiasing, to the filter.
+            side = math.ceil(1.4 * max(look.size))
+            image.draft(None, (side, side))
         image = _viewed(image, look, maybe_mask)
     except (UserError, MemoryError):
         raise

@@ -184,7 +184,11 @@ def _from_tree(title: str, tree: Tree, only: str | None, settings: DataSettings)
     )
     if ours:
         source.notes.append(f"Left out as ganforge's own output: {listed(sorted(f or './' for f in ours))}")
-    found = [only] if only else [n for n in tree.files if n != SHEET and not n.startswith(ours)]
+    found = (
+        tree.files.keys() & {only}
+        if only
+        else [n for n in tree.files if n != SHEET and not n.startswith(ours)]
+    )
     every, packs = _sort_files(tree, sorted(found, key=nfc), source)
     if not every:
         raise source.nothing_usable({})
@@ -233,8 +237,9 @@ def open_source(
             )
         if path.is_dir():
             return _from_tree(title, Folder(path, barred), None, settings)
+        path = Path(title).expanduser().absolute()  # a link's own name says what kind of file it is
         if path.suffix.lower() == ".zip":
             return _from_tree(title, Archive(path), None, settings)
-        return _from_tree(title, Folder(path.parent, nested=False), path.name, settings)
+        return _from_tree(title, Folder(path.parent.resolve(), nested=False), path.name, settings)
     except OSError as error:
         raise UserError(f"Cannot read {error.filename or title}: {error.strerror}.") from None

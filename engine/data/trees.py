@@ -1,6 +1,7 @@
 """A folder or a zip archive, as the visible files in it."""
 
 import mmap
+import ntpath
 import os
 import zipfile
 import zlib
@@ -12,7 +13,7 @@ from pathlib import Path
 from ganforge.errors import UserError
 
 MAX_MEMBER_BYTES = 2 << 30
-MAX_EXPANSION = 200  # of an archive that unpacks to over 1 GiB; photos reach 1.1, line art about 20
+MAX_EXPANSION = 200  # of an archive that unpacks to over 1 GiB
 LITTER = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini"}
 
 
@@ -37,7 +38,8 @@ class Folder:
                 continue
             try:
                 if not path.is_dir():
-                    if str(path.parent) not in seen or _hidden(path.name):
+                    listed = nested and str(path.parent) in seen and path.suffix and not _hidden(path.name)
+                    if not (listed and path.exists()):
                         self._add(name, path)
                 elif nested or not name:
                     self._list(name and name + "/", path, queue)
@@ -76,7 +78,7 @@ class Archive:
     """The same view of a zip file. Nothing is extracted."""
 
     def __init__(self, path: Path) -> None:
-        self.root = str(path)
+        self.root, self._bytes = str(path), path.stat().st_size
         try:
             self._handles = {os.getpid(): zipfile.ZipFile(path)}
         except (zipfile.BadZipFile, ValueError, NotImplementedError) as error:
@@ -91,7 +93,7 @@ class Archive:
                     name = name.encode("cp437").decode()
             parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".")]
             inside, is_folder = "/".join(parts), name.endswith(("/", "\\"))
-            if ".." in parts:
+            if ".." in parts or ntpath.splitdrive(inside)[0]:
                 self.unreadable[name] = "its path leads out of the archive"
             elif parts and not any(map(_hidden, parts)):
                 self.folders.update("/".join(parts[:n]) + "/" for n in range(1, len(parts) + is_folder))
@@ -99,7 +101,7 @@ class Archive:
                     self._members[inside] = member
         self.files = {name: (member.file_size, member.CRC) for name, member in self._members.items()}
         total = sum(size for size, _ in self.files.values())
-        if total > max(1 << 30, MAX_EXPANSION * path.stat().st_size):
+        if total > max(1 << 30, MAX_EXPANSION * self._bytes):
             raise UserError(
                 f"{path} unpacks to {total / 1e9:.1f} GB, over {MAX_EXPANSION} times its size. "
                 "If you trust it, unzip it and use the folder."
@@ -113,6 +115,8 @@ class Archive:
         if os.getpid() not in self._handles:  # a forked worker would share its parent's file position
             self._handles[os.getpid()] = zipfile.ZipFile(self.root)
         try:
+            if not 0 <= member.header_offset < self._bytes:
+                raise EOFError("that is outside the file")
             with self._handles[os.getpid()].open(member) as file:
                 return file.read(member.file_size)
         except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError) as error:
