@@ -1,5 +1,6 @@
 """Triton kernels for convolution + BatchNorm + activation blocks, usable without the rest of ganforge."""
 
 from .blocks import BlockChain, ConvBlock, ConvBNLeakyReLU, ConvTransposeBNReLU
+from .ops import conv2d, conv_transpose2d
 
-__all__ = ["BlockChain", "ConvBNLeakyReLU", "ConvBlock", "ConvTransposeBNReLU"]
+__all__ = ["BlockChain", "ConvBNLeakyReLU", "ConvBlock", "ConvTransposeBNReLU", "conv2d", "conv_transpose2d"]

@@ -47,7 +47,7 @@ class ConvBlock(nn.Sequential):
                 raise ValueError("a block's BatchNorm2d needs affine, track_running_stats and a momentum")
             parameters, eps, momentum = [*parameters, norm.weight, norm.bias], norm.eps, norm.momentum
         stride, pad, output_pad = (float(pair[0]) for pair in pairs)
-        flags = (conv.bias is not None, bool(running))
+        flags = (conv.bias is not None, norm is not None)
         settings = Settings(
             conv.transposed, stride, pad, output_pad, *flags, eps, momentum, slope, isinstance(act, nn.Tanh)
         )

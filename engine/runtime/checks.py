@@ -2,11 +2,13 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
 import torch
 from filelock import FileLock
+from torch import Tensor
 
 from ganforge.kernels.dialect import triton
 from ganforge.kernels.race import Verdict, race, source_hash
@@ -15,8 +17,9 @@ from ganforge.tasks.generate import Generate
 
 from .plan import hardware
 
-# Relative. The last of a step's gradients pass through both networks and an update, in 16 bits.
-TOLERANCE = 0.25
+# Relative. In bf16, rounding flips enough ReLUs to move a deep gradient by a tenth on any path. The race
+# checks each pass tightly; this is for faults of wiring, compiling and capture, which are gross.
+TOLERANCE = 0.4
 
 
 def cached_race(jobs: list[Pass], device: torch.device, forced: bool) -> dict[str, Verdict]:
@@ -32,20 +35,21 @@ def cached_race(jobs: list[Pass], device: torch.device, forced: bool) -> dict[st
         return {name: Verdict.from_dict(each) for name, each in json.loads(path.read_text()).items()}
 
 
-def differences(task: Generate) -> dict[str, float]:
-    """How far a task's first step is from one on plain PyTorch operators, with the same random numbers."""
-    plain = Generate(task.config, task.batches, task.dtype, triton=False)
-    plain.latents, plain.mirror = task.latents, task.mirror
-    with torch.backends.cudnn.flags(enabled=True, benchmark=False):
-        plain.step()
+def probe(task: Generate, run: Callable[[], object]) -> dict[str, Tensor]:
+    """What one step from a fresh state computes. It spoils the state."""
+    task.optimizers["d"].scalars["lr"].zero_()  # or a large rate would amplify rounding into G's gradients
+    for optimizer in task.optimizers.values():
+        if "scale" in optimizer.scalars:
+            optimizer.scalars["scale"].fill_(256)  # at the usual start, either path may or may not overflow
+    before = task.optimizers["g"].flat[0].clone()
+    run()
     # After one update, Adam's first moment is the gradient times a constant.
-    pairs = {f"gradients of {net.upper()}": (each.flat[1], plain.optimizers[net].flat[1]) for net, each in task.optimizers.items()}
-    pairs["losses"] = (task.metrics, plain.metrics)
-    return {name: ((a - b).norm() / b.norm().clamp(min=1e-30)).item() for name, (a, b) in pairs.items()}
+    found = {f"gradients of {net.upper()}": each.flat[1].clone() for net, each in task.optimizers.items()}
+    return found | {"losses": task.metrics.clone(), "update": (task.optimizers["g"].flat[0] - before).norm()}
 
 
-def disagreement(task: Generate) -> str | None:
-    for name, difference in differences(task).items():
+def verify(found: dict[str, Tensor], plain: dict[str, Tensor]) -> None:
+    for name, value in plain.items():
+        difference = ((found[name] - value).norm() / value.norm().clamp(min=1e-30)).item()
         if not difference <= TOLERANCE:
-            return f"the first step's {name} differ from plain PyTorch's by {difference:.0%}"
-    return None
+            raise RuntimeError(f"the first step differs from plain PyTorch's by {difference:.0%} in its {name}")

@@ -16,7 +16,7 @@ from ganforge.kernels.replay import capture
 from ganforge.tasks.generate import METRICS, Generate
 
 from .capture import compile_step
-from .checks import cached_race, disagreement
+from .checks import cached_race, probe, verify
 from .host import keep_freed_memory
 from .plan import DTYPES, Plan, choose_plan, hardware
 
@@ -47,33 +47,50 @@ class Learner:
     def _prepare(self, say: Callable[[str], None]) -> None:
         plan, cuda = self.plan, self.device.type == "cuda"
         task = self.task = Generate(self.config, self.batches, DTYPES[plan.precision], plan.kernels == "triton")
-        self._run: Callable[[], object] = lambda: (task.draw(self.rng), task.step())
+        self._run = self._drawing(task, task.step)
         if not (cuda or plan.compile):
             return
         start = self.state()
         self.batches.prepare(0)
         try:
+            truth = self._plain_step()
             if cuda and plan.kernels == "triton" and not plan.verdicts:
                 say("Checking the kernels and racing them against cuDNN")
-                with self._backend():
-                    verdicts = cached_race(passes_of(self._run, self.device), self.device, self.config.kernels == "triton")
-                faults = [f"left out of {name}: {fault}" for name, v in verdicts.items() for fault in v.faults]
-                if faults and self.config.kernels == "triton":
-                    raise RuntimeError(faults[0])
-                self.plan = replace(plan, verdicts=verdicts, notes=(*plan.notes, *faults))
+                self._race()
             with self._backend():
                 if plan.compile:
                     say("Compiling the step")
-                    compiled = compile_step(task.step)
-                    self._run = lambda: (task.draw(self.rng), compiled())
+                    self._run = self._drawing(task, compile_step(task.step))
                 if plan.graph:
                     self._run = capture(self._run, rng=self.rng).replay
                 self.load(start)
-                self._run()
-                if problem := disagreement(task):
-                    raise RuntimeError(problem)
+                verify(probe(task, self._run), truth)
         finally:
             self.load(start)  # warming up has trained the model
+
+    def _drawing(self, task: Generate, step: Callable[[], None]) -> Callable[[], None]:
+        rng = self.rng
+
+        def run() -> None:
+            task.draw(rng)
+            step()
+
+        return run
+
+    def _plain_step(self) -> dict[str, Tensor]:
+        """Taken first, so that its memory is free again before the real step needs any."""
+        plain = Generate(self.config, self.batches, self.task.dtype, triton=False)
+        with self._backend(), torch.backends.cudnn.flags(enabled=True, benchmark=False):
+            return probe(plain, self._drawing(plain, plain.step))
+
+    def _race(self) -> None:
+        forced = self.config.kernels == "triton"
+        with self._backend():
+            verdicts = cached_race(passes_of(self._run, self.device), self.device, forced)
+        faults = [f"left out of {name}: {fault}" for name, each in verdicts.items() for fault in each.faults]
+        if faults and forced:
+            raise RuntimeError(faults[0])
+        self.plan = replace(self.plan, verdicts=verdicts, notes=(*self.plan.notes, *faults))
 
     def _retreat(self, fault: Exception) -> Plan:
         """The plan without its most elaborate part. A part that was asked for by name is never dropped."""

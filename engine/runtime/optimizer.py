@@ -28,21 +28,24 @@ class Optimizer:
             torch._foreach_copy_(views(self.flat[0], self.weights), self.weights)
             self.flat[3:] = self.flat[0]
         for weight in self.weights:
-            weight.data = weight.data.to(dtype if weight.dim() > 1 else torch.float32)
+            if weight.dim() > 1:
+                weight.data = weight.data.to(dtype)
         start = {"updates": 0.0, "lr": lr} | ({"scale": SCALE_START, "calm": 0.0} if dtype == torch.float16 else {})
         self.scalars = {name: torch.full((), value, device=device) for name, value in start.items()}
 
     def minimise(self, loss: Tensor) -> None:
         """One update. Only the gradients that lead to this network's weights are computed."""
-        updates, scale = self.scalars["updates"], self.scalars.get("scale")
-        grads = list(torch.autograd.grad(loss if scale is None else loss * scale, self.weights))
-        with torch.no_grad():
-            divisor = None if scale is None else self._rescale(grads)
-            updates += 1 if divisor is None else divisor != 0
-            rate = None
-            if self.half_life_steps:
-                rate = 1 - torch.exp2(-1 / (updates * AVERAGE_RAMP).clamp(max=self.half_life_steps))
-            adam(grads, self.weights, self.flat, updates, self.scalars["lr"], rate, divisor, *self.betas, self.triton)
+        scale = self.scalars.get("scale")
+        self.update(list(torch.autograd.grad(loss if scale is None else loss * scale, self.weights)))
+
+    @torch.no_grad()
+    def update(self, grads: list[Tensor]) -> None:
+        updates, rate = self.scalars["updates"], None
+        divisor = self._rescale(grads) if "scale" in self.scalars else None
+        updates += 1 if divisor is None else divisor != 0
+        if self.half_life_steps:
+            rate = 1 - torch.exp2(-1 / (updates * AVERAGE_RAMP).clamp(max=self.half_life_steps))
+        adam(grads, self.weights, self.flat, updates, self.scalars["lr"], rate, divisor, *self.betas, self.triton)
 
     def _rescale(self, grads: list[Tensor]) -> Tensor:
         """Adapts the loss scale. Returns the one that these gradients carry, or 0 if they overflowed."""

@@ -1,0 +1,154 @@
+"""Races ganforge against stock PyTorch on `dcgan-2015`. `--data ...` benchmarks loading instead.
+
+Each contender has its own process. After a parity check they take turns, so drift hits all alike.
+"""
+
+import argparse
+import contextlib
+import json
+import statistics
+import sys
+import tempfile
+from dataclasses import asdict, replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+from bench import ceiling, workload
+from bench.contender import Contender
+from bench.stock import Level
+from ganforge.config import Config
+from ganforge.kernels.dialect import INSTALLED
+from ganforge.runtime.checks import TOLERANCE
+from ganforge.runtime.plan import DTYPES, choose_device, hardware, native_precision, usable_cores
+
+EAGER, OURS = "eager fp32", "ganforge"
+COLD = ("+ compile", OURS)  # these fill the compile caches that all later rows find warm
+
+
+def line_up(config: Config, cuda: bool, mode: str) -> dict[str, tuple[Level | None, Config]]:
+    levels = {EAGER: Level(), "+ AMP, channels-last, fused Adam": Level(True), "+ compile": Level(True, mode)}
+    changes: dict[str, dict[str, Any]] = {OURS: {}}
+    if cuda:
+        levels |= {"+ CUDA graph": Level(True, mode, True), "+ CUDA graph, no compile": Level(True, None, True)}
+        changes |= {
+            "  Triton forced": {"kernels": "triton"},
+            "  compile off": {"compile": False},
+            "  graph off": {"graph": False},
+            "  Triton off": {"kernels": "torch"},
+        }
+    rows: dict[str, tuple[Level | None, Config]] = {name: (level, config) for name, level in levels.items()}
+    return rows | {name: (None, replace(config, **each)) for name, each in changes.items()}
+
+
+def measure(entries: dict[str, tuple[Level | None, Config]], device: str, rounds: int) -> dict[str, dict[str, Any]]:
+    rows: dict[str, dict[str, Any]] = {}
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
+
+        def enter(name: str) -> Contender:
+            level, config = entries[name]
+            contender = Contender(f"{scratch}/{'stock' if level else 'ours'}", level, config, device)
+            return stack.enter_context(contextlib.closing(contender))
+
+        cold, warm = {name: enter(name) for name in COLD if name in entries}, {name: enter(name) for name in entries}
+        for contender in (*cold.values(), *warm.values()):
+            contender.await_imports()
+        for name, contender in warm.items():
+            print(f"starting {name.strip()}", file=sys.stderr)
+            row = rows[name] = {"stock": entries[name][0] is not None, "cold_seconds": None, "times": []}
+            if name in cold:
+                row["cold_seconds"] = cold[name].ask("start")["seconds"]
+                cold[name].close()
+            started = contender.ask("start")
+            if name == EAGER:
+                truth = started["first"]
+            row["parity"] = {k: float(np.linalg.norm(v - truth[k]) / np.linalg.norm(truth[k])) for k, v in started["first"].items()}
+            if not all(difference <= TOLERANCE for difference in row["parity"].values()):
+                raise SystemExit(f"{name.strip()} does not compute the eager step: {row['parity']}")
+            row["warm_seconds"] = None if name.startswith(" ") else started["seconds"]
+            row["plan"] = started["plan"]
+            row["steps"] = max(2, round(0.25 / contender.ask("time", 1)))
+        for _ in range(rounds):
+            for name, contender in warm.items():
+                rows[name]["times"].append(contender.ask("time", rows[name]["steps"]))
+        for name, contender in warm.items():
+            rows[name]["peak_bytes"] = contender.ask("peak_bytes")
+    return rows
+
+
+def summarise(rows: dict[str, dict[str, Any]], batch: int, floor_seconds: float) -> None:
+    """Adds the figures. A ratio is the median of the rounds' own ratios."""
+    best = min((row for row in rows.values() if row["stock"]), key=lambda row: statistics.median(row["times"]))
+    for row in rows.values():
+        seconds = statistics.median(times := row["times"])
+        row["ms"], row["images_per_second"], row["share_of_peak"] = seconds * 1000, batch / seconds, floor_seconds / seconds
+        row["spread"] = (max(times) - min(times)) / seconds / 2
+        for key, rival in (("over_eager", rows[EAGER]), ("over_best_stock", best)):
+            row[key] = statistics.median(theirs / ours for theirs, ours in zip(rival["times"], times, strict=True))
+
+
+def show(rows: dict[str, dict[str, Any]]) -> None:
+    columns = {
+        "images/s": ("images_per_second", ",.0f"),
+        "ms": ("ms", ".3f"),
+        "spread": ("spread", ".1%"),
+        "x eager": ("over_eager", ".2f"),
+        "x stock": ("over_best_stock", ".2f"),
+        "of peak": ("share_of_peak", ".0%"),
+        "cold s": ("cold_seconds", ".1f"),
+        "warm s": ("warm_seconds", ".1f"),
+    }
+    print(f"{'':34}{''.join(f'{title:>9}' for title in (*columns, 'peak MB', 'parity'))}")
+    for name, row in rows.items():
+        cells = ["-" if row[key] is None else format(row[key], style) for key, style in columns.values()]
+        cells += [f"{row['peak_bytes'] / 1e6:,.0f}", f"{max(row['parity'].values()):.1%}"]
+        print(f"{name:34}{''.join(f'{cell:>9}' for cell in cells)}")
+    plan = rows[OURS]["plan"]
+    print("\nganforge ran:", *plan.describe()[1:], sep="\n  ")
+    if plan.verdicts:
+        print(f"\n{'pass, with its tail':76}{'Triton us':>10}{'cuDNN us':>10}  winner")
+    for name, verdict in plan.verdicts.items():
+        print(f"{name:76}{verdict.triton_us or np.nan:10.1f}{verdict.cudnn_us:10.1f}  {verdict.tile or 'cuDNN'}")
+
+
+def main(argv: list[str]) -> None:
+    if argv[:1] == ["--data"]:
+        from bench import loading
+
+        return loading.main(argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"])
+    parser.add_argument("--batch", type=int, default=128)
+    parser.add_argument("--size", type=int, default=64, help="4 to 7 times a power of two")
+    parser.add_argument("--channels", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--stock-mode", default="default", help="torch.compile's mode for the baseline")
+    parser.add_argument("--skip", nargs="+", default=[], metavar="TEXT", help="leave out rows with this in their name")
+    parser.add_argument("--out", type=Path, default=Path("reports/bench.json"))
+    options = parser.parse_args(argv)
+    device = choose_device(options.device)
+    precision = native_precision(device)
+    config = workload.config(batch=options.batch, size=(options.size, options.size), channels=options.channels)
+    entries = line_up(config, device.type == "cuda", options.stock_mode)
+    entries = {n: e for n, e in entries.items() if n in (EAGER, OURS) or not any(text in n for text in options.skip)}
+
+    rows = measure(entries, device.type, options.rounds)
+    flops, peak = ceiling.step_flops(config), ceiling.peak_flops(device, DTYPES[precision])
+    summarise(rows, config.batch, flops / peak)
+    versions = {name: version(name) for name in ["ganforge", "torch", *["triton"] * INSTALLED]}
+    print(f"dcgan-2015, {options.size} px, batch {config.batch}: {flops / 1e9:.0f} GFLOP a step")
+    print(f"{hardware(device)}; {usable_cores()} threads; {precision}, measured peak {peak / 1e12:.3g} TFLOP/s\n")
+    show(rows)
+    report = {"hardware": hardware(device), "versions": versions, "precision": precision, "step_flops": flops}
+    report |= {"peak_flops": peak, "arguments": argv, "rows": rows}
+    options.out.parent.mkdir(parents=True, exist_ok=True)
+    options.out.write_text(json.dumps(report, indent=1, default=asdict))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
