@@ -37,7 +37,7 @@ from ganforge.runtime.plan import choose_device
 Row = dict[str, Any]
 
 # name: width, height, and the files for each core
-PHOTOS = {"12 MP": (4000, 3000, 16), "500x375": (500, 375, 500), "96x96": (96, 96, 4000)}
+PHOTOS = {"12 MP": (4000, 3000, 24), "500x375": (500, 375, 500), "96x96": (96, 96, 4000)}
 BUDGET_GB = 0.1
 
 
@@ -148,7 +148,8 @@ def time_steps(folder: Path, device: torch.device, loader: str, settings: Row) -
         wall, cpu = time.perf_counter(), time.process_time()
         for step in range(steps):
             action(step)
-        torch.accelerator.synchronize() if cuda else None
+        if cuda:
+            torch.cuda.synchronize()
         return (time.perf_counter() - wall) / steps, (time.process_time() - cpu) / steps
 
     with closing(open_folder(folder, device, loader=loader, **settings)) as dataset:

@@ -1,8 +1,10 @@
 """The decoded cache. An entry is `pixels`, the pictures end to end, and `journal`, a line for each chunk."""
 
+import io
 import json
 import os
 import shutil
+import threading
 import zlib
 from collections.abc import Iterable
 from contextlib import suppress
@@ -15,55 +17,63 @@ from filelock import Timeout
 
 from ganforge.data.decoding import decode_all
 from ganforge.data.folders import cache_root, lock_of, writing
-from ganforge.data.pictures import Look, window
+from ganforge.data.pictures import Look, placement
 from ganforge.data.settings import DataSettings, Say
 from ganforge.data.sources import Source, digest
 from ganforge.errors import UserError
 
 VERSION = 1  # raise it when a change to decoding changes pixels
 SPARE_BYTES = 100 << 20  # of the disk, for everything else
-MAPPED_IMAGES = 64
 
 
 class Pixels:
-    """A source's usable pictures, in memory or in a file that is memory-mapped."""
+    """A source's usable pictures. The open file stays readable if another run evicts its entry."""
 
-    def __init__(
-        self, store: bytes | BinaryIO, look: Look, tables: Iterable[Any], skipped: dict[str, str]
-    ) -> None:
+    def __init__(self, file: BinaryIO, look: Look, tables: Iterable[Any], skipped: dict[str, str]) -> None:
         table = np.concatenate([np.asarray(rows, np.int64)[:, :3] for rows in tables])
         self.look, self.skipped, self.checksums = look, skipped, table[:, 0]
         self.kept = np.flatnonzero(table[:, 1])  # their places in the source
         self._shapes = table[self.kept, 1:]
         self._offsets = np.cumsum(np.append(0, self._shapes.prod(axis=1) * look.channels))
         self.nbytes = int(self._offsets[-1])
-        self._store = store  # an open file stays readable when another run evicts it
-        self._whole = np.frombuffer(store, np.uint8) if isinstance(store, bytes) else None
+        self._file, self._lock = file, threading.Lock()
+        self._mapped: np.ndarray | None = None
 
-    def _map(self) -> np.ndarray:
-        return np.memmap(self._store, np.uint8, "r") if self._whole is None else self._whole  # type: ignore[call-overload]
+    def map(self) -> None:
+        """Faster than reading, but every page that is touched then counts as this process's memory."""
+        if not isinstance(self._file, io.BytesIO):
+            self._mapped = np.memmap(self._file, mode="r")  # type: ignore[call-overload]
 
-    def keep_mapped(self) -> None:
-        """Faster, but every page that is read then counts towards this process's memory."""
-        self._whole = self._map()
+    def read(self, index: int, out: np.ndarray, skip: int = 0) -> np.ndarray:
+        """Fill `out` with the bytes that start `skip` bytes into picture `index`."""
+        with self._lock:
+            self._file.seek(self._offsets[index] + skip)
+            if self._file.readinto(out) != out.nbytes:  # type: ignore[attr-defined]
+                raise UserError("The decoded cache was cut short while in use. Run the command again.")
+        return out
 
-    def gather(self, indices: np.ndarray, out: np.ndarray, positions: np.ndarray | None = None) -> None:
-        """Copy pictures into `out`, [k, H, W, C]: whole, or their patches at `positions`."""
-        length = MAPPED_IMAGES if self._whole is None else len(indices)
-        for first in range(0, len(indices), length):
-            flat, part = self._map(), slice(first, first + length)
-            if positions is None:  # "clip", because the default mode copies twice
-                np.take(flat.reshape(-1, *self.look.shape), indices[part], 0, out[part], "clip")
-                continue
-            for index, at, target in zip(indices[part], positions[part], out[part], strict=True):
-                picture = flat[self._offsets[index] : self._offsets[index + 1]]
-                target[...] = window(picture.reshape(*self._shapes[index], -1), self.look, at)
+    def gather(self, indices: np.ndarray, out: np.ndarray) -> None:
+        """Copy pictures into `out`, [k, H, W, C]."""
+        if self._mapped is None:
+            for index, target in zip(indices.tolist(), out, strict=True):
+                self.read(index, target)
+        else:  # "clip", because the default mode copies twice
+            np.take(self._mapped.reshape(-1, *self.look.shape), indices, 0, out, "clip")
+
+    def gather_patches(self, indices: np.ndarray, positions: np.ndarray, out: np.ndarray) -> None:
+        for index, at, target in zip(indices.tolist(), positions, out, strict=True):
+            height, width = self._shapes[index].tolist()
+            left, top, right, _ = map(int, placement((width, height), self.look, at)[0])
+            shape, skip = (len(target), width, self.look.channels), top * width * self.look.channels
+            if self._mapped is None:
+                rows = self.read(index, np.empty(shape, np.uint8), skip)
+            else:
+                rows = np.ndarray(shape, np.uint8, self._mapped, self._offsets[index] + skip)
+            target[...] = rows[:, left:right]
 
     def close(self) -> None:
-        self._whole = None
-        if not isinstance(self._store, bytes):
-            self._store.close()
-        self._store = b""
+        self._mapped = None
+        self._file.close()
 
 
 def _make_room(entry: Path, needed: int, held: int, settings: DataSettings) -> None:
@@ -114,9 +124,12 @@ def load_pixels(source: Source, look: Look, image_bytes: int, settings: DataSett
     """Every picture of `source`, decoding only those that the cache lacks."""
     count, skipped = len(source.names), dict[str, str]()
     if not source.stamp:
-        chunks = list(decode_all(source, look, image_bytes, settings.workers))
-        skipped = {name: why for chunk in chunks for name, why in chunk.skipped.items()}
-        return Pixels(b"".join(c.pixels for c in chunks), look, (c.rows for c in chunks), skipped)
+        memory, rows = io.BytesIO(), []
+        for chunk in decode_all(source, look, image_bytes, settings.workers):
+            memory.write(chunk.pixels)
+            rows.append(chunk.rows)
+            skipped |= chunk.skipped
+        return Pixels(memory, look, rows, skipped)
     entry = cache_root(settings) / "decoded" / digest([VERSION, PIL.__version__, source.stamp, look])
     with writing(entry, say):
         entry.mkdir(exist_ok=True)
@@ -140,4 +153,4 @@ def load_pixels(source: Source, look: Look, image_bytes: int, settings: DataSett
             os.fsync(pixels.fileno())
             (entry / f"whole-{pixels.seek(0, os.SEEK_END)}").touch()
         os.utime(entry)
-        return Pixels((entry / "pixels").open("rb"), look, tables, skipped)
+        return Pixels((entry / "pixels").open("rb", buffering=0), look, tables, skipped)

@@ -86,8 +86,8 @@ class Dataset:
         else:
             self._pixels = pixels = load_pixels(source, self._look, image_bytes, settings, say)
             self._open.callback(pixels.close)
-            self.fingerprint = source.fingerprint(pixels.checksums.tolist())
-            labels, skipped = [labels[row] for row in pixels.kept.tolist()], pixels.skipped
+            self.fingerprint = source.fingerprint(map(int, pixels.checksums))
+            labels, skipped = [labels[row] for row in pixels.kept], pixels.skipped
         if not labels:
             self.close()
             raise source.nothing_usable(skipped)
@@ -97,7 +97,7 @@ class Dataset:
         if self._pixels and self.loader == "resident":
             self._images = self._upload(self._pixels)
         elif self._pixels and self._pixels.nbytes <= self._host_budget:
-            self._pixels.keep_mapped()
+            self._pixels.map()
         kind = {1: "grey", 3: "colour", 4: "colour with alpha"}[self.channels]
         classes = f" in {len(self.classes):,} classes" if len(self.classes) > 1 else ""
         say(f"Data: {self.count:,} images{classes}, {self.size[0]}x{self.size[1]} {kind}, {told}")
@@ -124,7 +124,7 @@ class Dataset:
         for first in range(0, self.count, length):
             part = images[first : first + length]
             staged = part if part.is_cpu else torch.empty_like(part, device="cpu")
-            pixels.gather(np.arange(first, first + len(part)), staged.numpy())
+            pixels.read(first, staged.numpy())
             part.copy_(staged)
         pixels.close()
         return images
@@ -145,14 +145,15 @@ class Dataset:
 
             stream = StreamedBatches(fill, (1, batch, *look.shape), self._device, threads=1, on_device=True)
         else:
-            block_bytes = min(BLOCK_BYTES, int(self._host_budget) // (2 * SLOTS))
+            block_bytes = min(BLOCK_BYTES, int(self._host_budget) // (4 * SLOTS))
             steps = min(max(block_bytes // (batch * math.prod(look.shape)), 1), 64)
 
             def fill(step: int, out: torch.Tensor) -> np.ndarray:
                 rows = order.indices(step, steps).ravel()
-                pixels.gather(
-                    rows, out.numpy(), order.positions(step, steps) if look.fit == "patch" else None
-                )
+                if look.fit == "patch":
+                    pixels.gather_patches(rows, order.positions(step, steps), out.numpy())
+                else:
+                    pixels.gather(rows, out.numpy())
                 return self._labels[rows]
 
             stream = StreamedBatches(fill, (steps, batch, *look.shape), self._device, threads=SLOTS - 1)

@@ -29,7 +29,7 @@ from ganforge.errors import UserError
 
 AUTO_SIDE = 64
 SAMPLE = 256
-CHUNK_BYTES = 4 << 20
+CHUNK_BYTES = 1 << 20  # the allocator reuses buffers this small, and faults larger ones in anew
 
 # Pillow warns of odd metadata and of images that are merely large. Neither is the user's problem.
 warnings.filterwarnings("ignore", module=r"PIL\.(Image|TiffImagePlugin|JpegImagePlugin)$")

@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -52,8 +53,9 @@ def checksum(raw: Raw) -> int:
 
 def digest(*columns: Iterable[object]) -> str:
     total = hashlib.sha256()
-    for column in columns:
-        total.update(os.fsencode("\0".join(map(str, column)) + "\n"))
+    for column in map(iter, columns):
+        while part := list(islice(column, 4096)):  # millions of strings at once would double the memory
+            total.update(os.fsencode("\0".join(map(str, part)) + "\n"))
     return total.hexdigest()[:32]
 
 

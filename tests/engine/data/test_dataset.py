@@ -14,7 +14,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 LOADERS = {
     "resident": {},
     "cache": {"loader": "cache"},
-    "over budget": {"memory_gb": 2e-6},
+    "over budget": {"memory_gb": 5e-7},
     "dali": {"loader": "dali"},
 }
 
@@ -77,22 +77,19 @@ def test_a_captured_graph_sees_each_batch_while_the_host_runs_ahead(user, loader
     assert np.allclose(seen.cpu(), Order(200, 128, 1).indices(0, steps), atol=1e-3)
 
 
-@pytest.mark.parametrize("name", ["auto", "dali"])
-def test_patches_are_windows_at_native_resolution(user, name):
-    if name == "dali":
-        pytest.importorskip("nvidia.dali")
+def test_patches_are_windows_at_native_resolution(user, loader):
     down, across = np.indices((12, 20), np.uint8)
     user.put("ramp/a.png", np.dstack([across, down, down * 0]))
     user.put("small/a.png", np.full((3, 5, 3), 200, np.uint8))
-    dataset = user.open(fit="patch", size=(16, 8), channels=3, loader=name)
-    images, labels = user.batch(dataset.batches(512, 0), 4)
+    dataset = user.open(fit="patch", size=(16, 8), channels=3, **loader)
+    images, labels = user.batch(dataset.batches(400, 0), 4)
     ramps = images[labels == 0, ..., :2]
     corners = ramps[:, :1, :1]
     assert (ramps - corners == np.dstack([across, down])[:8, :16]).all() and (
         images[labels == 1] == 200
     ).all()
     assert set(map(tuple, corners[:, 0, 0].tolist())) == {(x, y) for x in range(5) for y in range(5)}
-    assert np.array_equal(user.batch(dataset.batches(512, 0), 4)[0], images)
+    assert np.array_equal(user.batch(dataset.batches(400, 0), 4)[0], images)
 
 
 def test_a_gpu_streams_large_jpeg_sets_through_dali(user, monkeypatch):
