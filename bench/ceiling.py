@@ -12,7 +12,7 @@ from ganforge.config import Config
 
 def step_flops(config: Config) -> int:
     """Of the convolutions, without the gradients that the plain example wastes."""
-    task = workload.task(config, "meta", torch.float32, triton=False)
+    task = workload.task(config, "meta", torch.float32, "torch")
     with FlopCounterMode(display=False) as counter:
         task.step()
     return counter.get_total_flops()

@@ -66,7 +66,7 @@ def check(capability: int, precision: str, depth: int = 3) -> tuple[int, list[st
     """Builds the step, inference, cuDNN's tails and `depth` tiles a pass. Returns a count and the faults."""
     pretend(capability)
     chip, jobs = CHIPS[capability], dict[Pass, None]()
-    task = workload.task(workload.config(ema_half_life_images=10_000), "cpu", DTYPES[precision], triton=True)
+    task = workload.task(workload.config(ema_half_life_images=10_000), "cpu", DTYPES[precision], "triton")
 
     def first(job: Pass) -> Tile:
         jobs[job] = None

@@ -68,7 +68,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("reports/sweep.json"))
     options = parser.parse_args()
     settings = workload.config(batch=options.batch, size=(options.size, options.size))
-    jobs = race.passes_of(workload.task(settings, DEVICE, torch.bfloat16, triton=True).step, DEVICE)
+    jobs = race.passes_of(workload.task(settings, DEVICE, torch.bfloat16, "triton").step, DEVICE)
     tiles = {job: variants(job, chip_of(DEVICE)) for job in jobs}
     entries, workers = [(job, tile) for job in jobs for tile in tiles[job]], os.cpu_count() or 1
     with ProcessPoolExecutor(workers, get_context("spawn")) as pool:

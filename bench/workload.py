@@ -6,6 +6,7 @@ import torch
 
 from ganforge.config import Config
 from ganforge.data.resident import ResidentBatches
+from ganforge.kernels.blocks import Kernels
 from ganforge.tasks.generate import Generate
 
 
@@ -21,7 +22,7 @@ def batches(settings: Config, device: str | torch.device) -> ResidentBatches:
     return ResidentBatches(images.permute(0, 2, 3, 1).contiguous().to(device), settings.batch, settings.seed)
 
 
-def task(settings: Config, device: str | torch.device, dtype: torch.dtype, triton: bool) -> Generate:
-    made = Generate(settings, batches(settings, device), dtype, triton)
+def task(settings: Config, device: str | torch.device, dtype: torch.dtype, kernels: Kernels) -> Generate:
+    made = Generate(settings, batches(settings, device), dtype, kernels)
     made.batches.prepare(0)
     return made

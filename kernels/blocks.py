@@ -1,24 +1,25 @@
 """The fused blocks as modules. Each holds ordinary `torch.nn` layers, which are also its reference."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from .chain import Settings, TrainingChain, chain_infer
-from .dialect import INTERPRETED
 from .launch import obstacle
+from .ops import convolve
 
-Kernels = Literal["auto", "triton", "torch"]
+Kernels = Literal["auto", "triton", "cpu", "torch"]
 Convolution = nn.Conv2d | nn.ConvTranspose2d
 
 
 class ConvBlock(nn.Sequential):
     """Stands in for `nn.Sequential(conv, [BatchNorm2d], [ReLU | LeakyReLU | Tanh])`, with the same state.
 
-    With `kernels = "auto"` it runs fused in bf16 or fp16 (autocast counts) on a supported GPU, and as its
-    layers elsewhere. `"triton"` raises where that cannot be, and `"torch"` never fuses.
+    `kernels` chooses the path: "triton" is fused, and raises where it cannot run; "cpu" has the faster
+    convolutions of `cpu.py`; "torch" is the layers themselves. "auto" is "triton" in bf16 or fp16 (autocast
+    counts) on a supported GPU, "cpu" for training on a CPU, and otherwise "torch".
     """
 
     kernels: Kernels = "auto"
@@ -53,8 +54,15 @@ class ConvBlock(nn.Sequential):
         )
         return settings, parameters, running
 
-    def unfused(self, x: Tensor) -> Tensor:
-        for layer in self:
+    def unfused(self, x: Tensor, cpu_forms: bool) -> Tensor:
+        conv: Any = self[0]
+        if cpu_forms:
+            extra = conv.output_padding[0] if conv.transposed else None
+            x = convolve(x, conv.weight, conv.stride[0], conv.padding[0], extra, triton=False)
+            x = x if conv.bias is None else x + conv.bias.to(x.dtype)[:, None, None]
+            if len(self) == 2 and getattr(self[1], "inplace", False):  # on a view, autograd would copy thrice
+                return nn.functional.leaky_relu(x, getattr(self[1], "negative_slope", 0.0))
+        for layer in list(self)[int(cpu_forms) :]:
             x = layer(x)
         return x
 
@@ -108,11 +116,15 @@ def _run(blocks: Sequence[ConvBlock], x: Tensor, groups: int, kernels: Kernels) 
         why_not = "the kernels need a batch of at least one image"
     if kernels == "triton" and why_not:
         raise RuntimeError(f"cannot run the Triton kernels: {why_not}")
+    if kernels == "auto" and x.is_cpu:
+        kernels = "cpu" if blocks[0].training and x.dim() == 4 and x.numel() > 0 else "torch"
+    elif kernels == "auto":
+        kernels = "torch" if why_not or x.is_meta else "triton"
 
-    if kernels == "torch" or why_not or (kernels == "auto" and (INTERPRETED or x.is_meta)):
-        parts = list(x.chunk(groups)) if groups > 1 else [x]
+    if kernels != "triton":
+        parts = list(x.to(dtype).chunk(groups)) if groups > 1 else [x.to(dtype)]
         for block in blocks:
-            parts = [block.unfused(part) for part in parts]
+            parts = [block.unfused(part, kernels == "cpu") for part in parts]
         return torch.cat(parts) if groups > 1 else parts[0]
 
     settings, parameters, running = [], [], []

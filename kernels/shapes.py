@@ -28,9 +28,14 @@ class Geometry:
     pad: int
 
     def __post_init__(self) -> None:
-        if (self.H, self.W, self.pad) == (self.R, self.S, 0):
+        if self.dense:
             # With one window the stride is free. This one gives each output pixel of `up` a single tap.
             object.__setattr__(self, "stride", max(self.R, self.S))
+
+    @property
+    def dense(self) -> bool:
+        """One window covers the large map."""
+        return (self.H, self.W, self.pad) == (self.R, self.S, 0)
 
     @property
     def P(self) -> int:

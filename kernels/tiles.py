@@ -33,7 +33,7 @@ def product(job: Pass) -> tuple[int, int, int]:
 def _thin(job: Pass, chip: Chip) -> list[Tile]:
     g = job.g
     narrow = g.C % 8 != 0 and g.window <= 128 and max(g.R, g.S) < 16 and g.pad < min(g.R, g.S)
-    if job.kind == "down" and (g.H, g.W, g.pad) == (g.R, g.S, 0) and g.K < 8 and not job.tail.sums:
+    if job.kind == "down" and g.dense and g.K < 8 and not job.tail.sums:
         return [Tile("head", 1, 1, _fit(g.window, 8192), 8)]
     if job.kind == "down" and narrow:
         return [Tile("thin", m, _fit(g.K, 64), _fit(g.window, 128)) for m in (64, 128)]

@@ -46,7 +46,7 @@ class Learner:
 
     def _prepare(self, say: Callable[[str], None]) -> None:
         plan, cuda = self.plan, self.device.type == "cuda"
-        task = self.task = Generate(self.config, self.batches, DTYPES[plan.precision], plan.kernels == "triton")
+        task = self.task = Generate(self.config, self.batches, DTYPES[plan.precision], plan.kernels)
         self._run = self._drawing(task, task.step)
         if not (cuda or plan.compile):
             return
@@ -79,7 +79,7 @@ class Learner:
 
     def _plain_step(self) -> dict[str, Tensor]:
         """Taken first, so that its memory is free again before the real step needs any."""
-        plain = Generate(self.config, self.batches, self.task.dtype, triton=False)
+        plain = Generate(self.config, self.batches, self.task.dtype, "torch")
         with self._backend(), torch.backends.cudnn.flags(enabled=True, benchmark=False):
             return probe(plain, self._drawing(plain, plain.step))
 

@@ -12,10 +12,12 @@ import torch
 
 from ganforge.config import Config
 from ganforge.errors import UserError
+from ganforge.kernels.blocks import Kernels
 from ganforge.kernels.dialect import INSTALLED, INTERPRETED, triton
 from ganforge.kernels.launch import obstacle
 from ganforge.kernels.race import Verdict
 
+KERNELS = {"triton": "Triton kernels", "cpu": "oneDNN with tuned layer forms", "torch": "PyTorch operators"}
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 # Compiling saves a few percent of a GPU step, so only a run at least this long earns back its start-up.
@@ -26,7 +28,7 @@ COMPILE_FROM_SECONDS, COMPILE_FROM_STEPS = 300, 300_000
 class Plan:
     hardware: str
     precision: str
-    kernels: str  # "triton" or "torch"
+    kernels: Kernels
     compile: bool
     graph: bool
     threads: int
@@ -43,7 +45,7 @@ class Plan:
         return cls(**fields | {"verdicts": verdicts, "notes": tuple(fields["notes"])})
 
     def describe(self) -> list[str]:
-        path = [self.precision, "channels-last", "Triton kernels" if self.kernels == "triton" else "PyTorch operators"]
+        path = [self.precision, "channels-last", KERNELS[self.kernels]]
         path += ["compiled"] * self.compile + ["one CUDA graph" if self.graph else f"{self.threads} threads"]
         lines = [self.hardware, ", ".join(path)]
         if self.verdicts:
@@ -125,5 +127,5 @@ def choose_plan(config: Config, device: torch.device, steps: int | None, seconds
     wanted = cuda and long and config.compile == "auto"
     compiled = available("compile=true", config.compile is True, wanted, compile_obstacle(device))
     threads = config.threads or usable_cores()
-    kernels = "triton" if fused else "torch"
+    kernels: Kernels = "triton" if fused else "torch" if cuda or config.kernels == "torch" else "cpu"
     return Plan(hardware(device), precision, kernels, compiled, cuda and config.graph, threads, notes=tuple(notes))

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from ganforge.config import Config
 from ganforge.data.batches import Batches
-from ganforge.kernels import BlockChain
+from ganforge.kernels.blocks import BlockChain, Kernels
 from ganforge.nets.dcgan import Discriminator, Generator
 from ganforge.runtime.optimizer import Optimizer
 
@@ -16,7 +16,7 @@ CALIBRATION_BATCHES = 2
 
 
 class Generate:
-    def __init__(self, config: Config, batches: Batches, dtype: torch.dtype, triton: bool) -> None:
+    def __init__(self, config: Config, batches: Batches, dtype: torch.dtype, kernels: Kernels) -> None:
         self.config, self.batches, self.dtype = config, batches, dtype
         self.device = device = batches.images.device
         with torch.random.fork_rng([]):  # drawn on the CPU, so that a seed starts alike on every device
@@ -24,7 +24,8 @@ class Generate:
             self.g, self.d = Generator(config).to(device), Discriminator(config).to(device)
         for module in (*self.g.modules(), *self.d.modules()):
             if isinstance(module, BlockChain):
-                module.kernels = "triton" if triton else "torch"
+                module.kernels = kernels
+        triton = kernels == "triton"
         betas, half_life = (config.beta1, config.beta2), config.ema_half_life_images / config.batch
         self.optimizers = {
             "g": Optimizer(self.g, config.lr_g, betas, dtype, triton, half_life),

@@ -109,7 +109,7 @@ learner = Learner(config, workload.batches(config, "cpu"), say=print)
 learner.step()
 print(learner.plan.kernels, round(learner.metrics()["loss_d"]))
 """
-    assert python("-c", script).split() == ["torch", "1"]
+    assert python("-c", script).split() == ["cpu", "1"]
 
 
 @pytest.mark.gpu

@@ -27,7 +27,7 @@ def float64():
 @pytest.mark.parametrize("level", [Level(), Level(tuned=True)])
 def test_a_dcgan_2015_step_is_the_plain_pytorch_step(level, float64):
     config = workload.config(batch=4)
-    task = run(workload.task(config, "cpu", float64, triton=False), 1)
+    task = run(workload.task(config, "cpu", float64, "cpu"), 1)
     stock = Stock(level, config, task.batches, float64)
     stock.step()
     torch.testing.assert_close(task.metrics[:2], stock.losses.double(), rtol=1e-5, atol=0)
@@ -41,20 +41,20 @@ def test_a_dcgan_2015_step_is_the_plain_pytorch_step(level, float64):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("triton", [False, True])
-def test_the_step_reads_nothing_back_and_draws_nothing(triton, dtype):
-    graph = trace(workload.task(workload.config(**TINY), "meta", dtype, triton).step)  # meta has no values to read
+@pytest.mark.parametrize("kernels", ["torch", "cpu", "triton"])
+def test_the_step_reads_nothing_back_and_draws_nothing(kernels, dtype):
+    graph = trace(workload.task(workload.config(**TINY), "meta", dtype, kernels).step)  # meta has no values to read
     ops = [node.target for node in graph.graph.nodes if isinstance(node.target, torch._ops.OpOverload)]
     names = [op.name() for op in ops]
-    assert names.count("ganforge::adam") == 2 and names.count("ganforge::chain_backward") == 3 * triton
+    assert names.count("ganforge::adam") == 2 and names.count("ganforge::chain_backward") == 3 * (kernels == "triton")
     assert "aten::_local_scalar_dense" not in names
     assert not any(torch.Tag.nondeterministic_seeded in op.tags for op in ops)
 
 
-@pytest.mark.parametrize("triton", [False, pytest.param(True, marks=pytest.mark.triton)])
-def test_the_step_compiles_as_one_graph(triton, kernel_device):
-    dtype, graphs = torch.float16 if triton else torch.float32, []
-    eager, task = (workload.task(workload.config(**TINY | {"batch": 2}), kernel_device, dtype, triton) for _ in "ab")
+@pytest.mark.parametrize("kernels", ["torch", "cpu", pytest.param("triton", marks=pytest.mark.triton)])
+def test_the_step_compiles_as_one_graph(kernels, kernel_device):
+    dtype, graphs = torch.float16 if kernels == "triton" else torch.float32, []
+    eager, task = (workload.task(workload.config(**TINY | {"batch": 2}), kernel_device, dtype, kernels) for _ in "ab")
 
     def backend(graph, inputs):
         graphs.append(graph)
@@ -78,7 +78,7 @@ def test_no_gradient_is_wasted():
 
 
 def test_the_average_has_the_half_life_asked_for():
-    task = workload.task(workload.config(**TINY), "cpu", torch.float32, triton=False)
+    task = workload.task(workload.config(**TINY), "cpu", torch.float32, "cpu")
     optimizer = task.optimizers["g"]
     optimizer.scalars["updates"].fill_(10_000)
     optimizer.scalars["lr"].zero_()
@@ -88,7 +88,7 @@ def test_the_average_has_the_half_life_asked_for():
 
 
 def test_the_shipped_generator_has_statistics_of_its_own():
-    task = run(workload.task(workload.config(**TINY), "cpu", torch.float32, triton=False), 30)
+    task = run(workload.task(workload.config(**TINY), "cpu", torch.float32, "cpu"), 30)
     task.optimizers["g"].flat[3] *= 3  # now far from the weights that training's statistics describe
     net, latents = task.generator(), torch.randn(2000, 12, generator=torch.Generator().manual_seed(0))
     shipped, with_batch_statistics = net(latents), net.train()(latents)
@@ -96,7 +96,7 @@ def test_the_shipped_generator_has_statistics_of_its_own():
 
 
 def test_fp16_skips_an_overflow_and_lowers_its_scale():
-    task = workload.task(workload.config(**TINY), "cpu", torch.float16, triton=False)
+    task = workload.task(workload.config(**TINY), "cpu", torch.float16, "cpu")
     d = task.optimizers["d"]
     before = d.flat.clone()
     d.scalars["scale"].fill_(2.0**24)

@@ -1,0 +1,42 @@
+"""Faster forms of the three passes on a CPU, for the shapes that oneDNN's convolutions run slowly."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import passes
+from .shapes import Geometry, Pass
+
+
+def _windows(large: Tensor, g: Geometry) -> Tensor:
+    """[N P Q, R S C]: each small pixel's window. In NHWC that is R contiguous runs to copy."""
+    padded = F.pad(large, (0, 0, g.pad, g.pad, g.pad, g.pad)) if g.pad else large
+    image, row, pixel = padded[0].numel(), padded[0, 0].numel(), g.C
+    shape, strides = (len(large), g.P, g.Q, g.R, g.S * g.C), (image, g.stride * row, g.stride * pixel, row, 1)
+    return padded.as_strided(shape, strides).reshape(-1, g.window)
+
+
+def _thin_up(small: Tensor, weight: Tensor, g: Geometry) -> Tensor:
+    """One plain convolution whose output channels are all the phases, as in `thin.py`."""
+    step, taps = g.stride, g.R // g.stride
+    filters = weight.view(g.K, taps, step, taps, step * g.C).flip(1, 3).permute(2, 4, 1, 3, 0).flatten(0, 1)
+    cells = F.conv2d(small.permute(0, 3, 1, 2), filters.permute(0, 3, 1, 2), padding=taps - 1).permute(0, 2, 3, 1)
+    n, rows, columns, _ = cells.shape
+    whole = cells.reshape(n, rows, columns, step, step * g.C).transpose(2, 3).reshape(n, rows * step, -1, g.C)
+    return whole[:, g.pad : g.pad + g.H, g.pad : g.pad + g.W].contiguous()
+
+
+def run(job: Pass, a: Tensor, b: Tensor) -> Tensor:
+    """A small map is faster as a matrix product, but only in bf16: fp32 products go to a slower library."""
+    g, shape, dense = job.g, job.shapes[2], job.g.dense
+    if job.kind == "up":
+        if dense:
+            return (a.flatten(1) @ b.flatten(1)).view(shape)
+        if g.C <= 4 and (g.R, g.S, g.stride, g.pad) == (4, 4, 2, 1):
+            return _thin_up(a, b, g)
+    elif job.kind == "down":
+        if dense or (job.dtype == torch.bfloat16 and g.P * g.Q <= 16):
+            return (_windows(a, g) @ b.flatten(1).T).view(shape)
+    elif dense or (job.dtype == torch.bfloat16 and g.P * g.Q <= 64):
+        return (b.view(-1, g.K).T @ _windows(a, g)).view(shape)
+    return passes.reference(job, a, b)
