@@ -1,6 +1,7 @@
 """CUDA graph capture."""
 
 import functools
+import gc
 from collections.abc import Callable
 
 import torch
@@ -23,9 +24,13 @@ def capture(work: Callable[[], object], repeats: int = 1, rng: torch.Generator |
         stream.synchronize()
         # Not `torch.cuda.graph`, which also empties the allocator's cache: the race captures a hundred times.
         graph.capture_begin(capture_error_mode="thread_local")  # a loader's threads may go on using CUDA
+        collecting = gc.isenabled()
+        gc.disable()  # freeing some older graph would spoil the capture
         try:
             for _ in range(repeats):
                 work()
         finally:
+            if collecting:
+                gc.enable()
             graph.capture_end()
     return graph

@@ -11,7 +11,7 @@ from filelock import FileLock
 from torch import Tensor
 
 from ganforge.kernels.dialect import triton
-from ganforge.kernels.race import Verdict, race, source_hash
+from ganforge.kernels.race import Verdict, race
 from ganforge.kernels.shapes import Pass
 from ganforge.tasks.generate import Generate
 
@@ -24,7 +24,7 @@ TOLERANCE = 0.4
 
 def cached_race(jobs: list[Pass], device: torch.device, forced: bool) -> dict[str, Verdict]:
     """Verdicts are kept beside Triton's compiled kernels, for each device, version and set of passes."""
-    key = json.dumps([hardware(device), source_hash(), forced, *map(str, jobs)])
+    key = json.dumps([hardware(device), forced, *map(str, jobs)])
     path = Path(triton.knobs.cache.dir, f"ganforge-{hashlib.sha256(key.encode()).hexdigest()[:24]}.json")
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_suffix(".lock")):

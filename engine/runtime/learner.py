@@ -62,6 +62,7 @@ class Learner:
                     say("Compiling the step")
                     self._run = self._drawing(task, compile_step(task.step))
                 if plan.graph:
+                    self._recorded = self._run  # the graph calls its compiled kernels, so they must live on
                     self._run = capture(self._run, rng=self.rng).replay
                 self.load(start)
                 verify(probe(task, self._run), truth)

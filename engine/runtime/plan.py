@@ -15,7 +15,7 @@ from ganforge.errors import UserError
 from ganforge.kernels.blocks import Kernels
 from ganforge.kernels.dialect import INSTALLED, INTERPRETED, triton
 from ganforge.kernels.launch import obstacle
-from ganforge.kernels.race import Verdict
+from ganforge.kernels.race import Verdict, source_hash
 
 KERNELS = {"triton": "Triton kernels", "cpu": "oneDNN with tuned layer forms", "torch": "PyTorch operators"}
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -86,7 +86,7 @@ def hardware(device: torch.device) -> str:
     """All that a plan depends on."""
     if device.type == "cuda":
         name = f"{torch.cuda.get_device_name(device)}, cuDNN {torch.backends.cudnn.version()}"
-        name += f", Triton {triton.__version__}" if INSTALLED else ""
+        name += f", Triton {triton.__version__}, kernels {source_hash()[:8]}" if INSTALLED else ""
     else:
         name = f"{platform.machine()} CPU, {torch.backends.cpu.get_cpu_capability()}"
         name += " with bf16" * (native_precision(device) == "bf16")
