@@ -16,7 +16,6 @@ from ganforge.data.cache import Pixels, load_pixels
 from ganforge.data.decoding import probe
 from ganforge.data.limits import cpu_count, free_memory
 from ganforge.data.order import Order
-from ganforge.data.pictures import Look
 from ganforge.data.resident import ResidentBatches
 from ganforge.data.settings import DataSettings, Say
 from ganforge.data.sources import JPEGS, Data, Source, checksum, open_source, suffix_of
@@ -73,7 +72,6 @@ class Dataset:
     def __init__(self, source: Source, settings: DataSettings, device: torch.device, say: Say) -> None:
         self._source, self._device, self._say = source, device, say
         self._workers, self._open = settings.workers or cpu_count(), ExitStack()
-        self._look: Look
         self._look, image_bytes = probe(source, settings)
         self.size, self.channels = self._look.size, self._look.channels
         self.loader, told = choose_loader(source, len(source.names) * image_bytes, settings, device)

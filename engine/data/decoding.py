@@ -73,7 +73,7 @@ def probe(source: Source, settings: DataSettings) -> tuple[Look, int]:
             skipped[name] = str(error)
     if not sizes:
         raise source.nothing_usable(skipped)
-    side = min(max(statistics.median_low(map(min, sizes)), 4), AUTO_SIDE)  # no network is smaller than 4
+    side = min(max(round(statistics.median_low(map(min, sizes)) / 8), 1) * 8, AUTO_SIDE)
     suited = sizes[0] if len(set(sizes)) == 1 and all(4 <= s <= AUTO_SIDE for s in sizes[0]) else (side, side)
     look = look._replace(
         size=suited if settings.size == "auto" else settings.size,

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-dali = pytest.importorskip("ganforge.data.dali", exc_type=ImportError)
+pytest.importorskip("nvidia.dali")
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -16,7 +16,7 @@ def test_dali_decodes_jpegs_itself_and_matches_the_cache(user, monkeypatch, fit,
     streamed = user.open(loader="dali", **settings)
     assert not user.cache.exists()
     cached = user.open(loader="cache", **settings)
-    monkeypatch.setattr(dali, "decode", None)  # Pillow must not be what makes them match
+    monkeypatch.setattr("ganforge.data.dali.decode", None)  # Pillow must not be what makes them match
     ours, theirs = (user.batch(dataset.batches(10, 0), 3)[0] for dataset in (streamed, cached))
     assert np.abs(ours - theirs).mean((1, 2, 3)).max() < 2
     assert streamed.fingerprint == cached.fingerprint
