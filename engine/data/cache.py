@@ -22,7 +22,7 @@ from ganforge.data.settings import DataSettings, Say
 from ganforge.data.sources import Source, digest
 from ganforge.errors import UserError
 
-VERSION = 1  # raise it when a change to decoding changes pixels
+VERSION = 2  # raise it when a change to decoding changes pixels
 SPARE_BYTES = 100 << 20  # of the disk, for everything else
 
 

@@ -13,9 +13,18 @@ import numpy as np
 import torch
 from nvidia.dali import Pipeline, fn, types
 from nvidia.dali.plugin.pytorch import feed_ndarray
-from PIL import ExifTags
 
-from ganforge.data.pictures import Look, Raw, Size, decode, open_image, placement, to_srgb, window
+from ganforge.data.pictures import (
+    Look,
+    Raw,
+    Size,
+    decode,
+    open_image,
+    orientation,
+    placement,
+    to_srgb,
+    window,
+)
 from ganforge.data.settings import Say
 from ganforge.data.sources import Source, printable
 from ganforge.errors import UserError
@@ -36,14 +45,14 @@ def _plain_jpeg_size(raw: Raw) -> Size | None:
     if isinstance(raw, bytes) and raw.startswith(b"\xff\xd8") and raw.endswith(b"\xff\xd9"):
         with suppress(Exception):  # `decode` will say what is wrong
             image = open_image(raw)
-            orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
-            by_xmp = orientation != 1 and "xmp" in image.info  # DALI reads only EXIF
+            turn = orientation(image)
+            by_xmp = turn != 1 and "xmp" in image.info  # DALI reads only EXIF
             if (
                 image.mode in ("L", "RGB")
                 and not by_xmp
                 and not to_srgb(image.info.get("icc_profile"), image.mode)
             ):
-                return (image.height, image.width) if orientation in (5, 6, 7, 8) else image.size
+                return (image.height, image.width) if turn in (5, 6, 7, 8) else image.size
     return None
 
 

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from ganforge.data.levels import WhiteLevel, file_range, to_uint8
 from ganforge.errors import UserError
@@ -60,6 +60,25 @@ def to_srgb(profile: bytes | None, mode: str) -> ImageCms.ImageCmsTransform | No
     return None
 
 
+def orientation(image: Image.Image) -> int:
+    """EXIF's: 1 is upright, and 5 to 8 exchange width and height."""
+    with suppress(Exception):  # as in `_viewed`
+        return image.getexif().get(ExifTags.Base.Orientation, 1)
+    return 1
+
+
+def _reduce(image: Image.Image, look: Look) -> tuple[float, ...] | None:
+    """Have a JPEG decode at down to 1/8 scale, for much less work. Its last row and column may then be
+    partial, so this returns the left, top, width and height of the true picture, once it is upright."""
+    side, whole = math.ceil(1.4 * max(look.size)), image.size  # the margin leaves antialiasing to the filter
+    if not (drafted := image.draft(None, (side, side))) or image.size == whole:
+        return None
+    turn, extent = orientation(image), drafted[1][2:]
+    step = -1 if turn in (5, 6, 7, 8) else 1
+    (width, height), (columns, rows) = extent[::step], image.size[::step]
+    return (columns - width) * (turn in (2, 3, 6, 7)), (rows - height) * (turn in (3, 4, 7, 8)), width, height
+
+
 def _viewed(image: Image.Image, look: Look, maybe_mask: bool) -> Image.Image:
     """Upright, 8-bit and sRGB, with the channels of `look`."""
     # Pillow keeps only the high byte of 16-bit colour.
@@ -83,7 +102,9 @@ def _viewed(image: Image.Image, look: Look, maybe_mask: bool) -> Image.Image:
     return image if image.mode == MODES[look.channels] else image.convert(MODES[look.channels])
 
 
-def placement(size: Size, look: Look, at: tuple[float, float] = CENTRE) -> tuple[tuple[float, ...], Size]:
+def placement(
+    size: tuple[float, float], look: Look, at: tuple[float, float] = CENTRE
+) -> tuple[tuple[float, ...], Size]:
     """The box (left, top, right, bottom) of an image that is used, and the size that it is scaled to."""
     (w, h), (width, height) = size, look.size
     if look.fit == "stretch":
@@ -114,11 +135,7 @@ def decode(raw: Raw, look: Look, maybe_mask: bool = False) -> tuple[np.ndarray, 
     try:
         image = open_image(raw)
         native = image.size
-        if look.fit != "patch" and look.resample == "smooth":
-            # A JPEG decodes at down to 1/8 scale for much less work. The margin leaves the last step, and
-            # so the antialiasing, to the filter.
-            side = math.ceil(1.4 * max(look.size))
-            image.draft(None, (side, side))
+        reduced = _reduce(image, look) if look.fit != "patch" and look.resample == "smooth" else None
         image = _viewed(image, look, maybe_mask)
     except (UserError, MemoryError):
         raise
@@ -129,8 +146,10 @@ def decode(raw: Raw, look: Look, maybe_mask: bool = False) -> tuple[np.ndarray, 
     except Exception as error:  # Pillow's readers raise a dozen types on damaged input
         raise UserError(f"damaged: {error}") from None
     if look.fit != "patch" or image.width < look.size[0] or image.height < look.size[1]:
-        box, size = placement(image.size, look)
-        image = image.resize(size, FILTERS[look.resample], box, reducing_gap=3)  # type: ignore[arg-type]
+        x, y, width, height = reduced or (0, 0, *image.size)
+        (left, top, right, bottom), size = placement((width, height), look)
+        box = (x + left, y + top, x + right, y + bottom)
+        image = image.resize(size, FILTERS[look.resample], box, reducing_gap=3)
         if size != look.size:
             padded = Image.new(image.mode, look.size, look.fill)
             padded.paste(image, ((look.size[0] - size[0]) // 2, (look.size[1] - size[1]) // 2))

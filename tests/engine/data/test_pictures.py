@@ -98,6 +98,17 @@ def test_rotated_photos_are_upright(user, shown):
         assert np.abs(image - np.asarray(ImageOps.fit(scene, SIZE))).mean() < 1.5, name
 
 
+def test_reduced_decoding_does_not_shift_the_picture(user, shown):
+    edges = Image.fromarray(np.random.default_rng(0).integers(0, 256, (9, 9), np.uint8)).resize((201, 185))
+    user.put("1/a.jpg", edges)
+    for orientation, undo in TURNS.items():
+        exif = Image.Exif()
+        exif[274] = orientation
+        user.put(f"{orientation}/a.jpg", edges.transpose(Image.Transpose[undo]), exif=exif)
+    for name, image in shown(size=(16, 16), channels=1).items():
+        assert np.abs(image[..., 0] - np.asarray(ImageOps.fit(edges, (16, 16)))).mean() < 2, name
+
+
 def test_alpha_is_composited_or_kept_without_its_junk(user, shown):
     pixels = np.zeros((32, 48, 4), np.uint8)
     pixels[:, :16], pixels[:, 16:32], pixels[:, 32:] = (200, 0, 0, 255), (0, 0, 100, 128), (0, 255, 0, 0)
