@@ -14,7 +14,7 @@ BIN := .venv/bin
 
 demo: RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 demo: .venv/ready
-	$(BIN)/ganforge train demo --minutes 3 --out $(RUN)
+	$(BIN)/ganforge train demo --size 32 --minutes 3 --out $(RUN)
 	$(BIN)/ganforge export $(RUN)
 	$(BIN)/ganforge sample $(RUN)/generator.onnx --count 64 --grid --out $(RUN)/demo.png
 

@@ -23,9 +23,15 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     cuda = device.type == "cuda"
     n, images = (8192, 1024) if cuda else (2048, 32)
     a = torch.randn(n, n, device=device, dtype=dtype)
-    x, w = (torch.randn(shape, device=device, dtype=dtype).permute(0, 3, 1, 2) for shape in [(images, 18, 18, 512), (512, 3, 3, 512)])
+    x, w = (
+        torch.randn(shape, device=device, dtype=dtype).permute(0, 3, 1, 2)
+        for shape in [(images, 18, 18, 512), (512, 3, 3, 512)]
+    )
     rates = []
-    for work, flops in [(lambda: a @ a, 2 * n**3), (lambda: F.conv2d(x, w), 2 * images * 16 * 16 * w.numel())] * 4:
+    for work, flops in [
+        (lambda: a @ a, 2 * n**3),
+        (lambda: F.conv2d(x, w), 2 * images * 16 * 16 * w.numel()),
+    ] * 4:
         begun = time.perf_counter()
         for _ in range(repeats := 10 if cuda else 1):
             work()

@@ -43,7 +43,9 @@ class _Worker:
             first = {"losses": [self.trainer.losses]} | {name: self.trainer.moments(name) for name in "dg"}
         else:
             task, plan = self.trainer.task, self.trainer.plan
-            first = {"losses": [task.metrics[:2]]} | {name: list(task.optimizers[name].row("m").values()) for name in "dg"}
+            first = {"losses": [task.metrics[:2]]} | {
+                name: list(task.optimizers[name].row("m").values()) for name in "dg"
+            }
         flat = {name: torch.cat([t.flatten() for t in each]).cpu().numpy() for name, each in first.items()}
         return {"seconds": seconds, "first": flat, "plan": plan}
 

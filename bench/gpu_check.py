@@ -21,7 +21,12 @@ def stages(out: Path) -> dict[str, tuple[int, list[str]]]:
     sanitizer = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
     # Without the caching allocator, each tensor is an allocation of its own, with borders to check.
     memcheck = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", sanitizer, "--error-exitcode=1"]
-    tiny = ["tests/kernels/test_blocks.py", "tests/kernels/test_adam.py", "-k", "bfloat16 and (running or float64)"]
+    tiny = [
+        "tests/kernels/test_blocks.py",
+        "tests/kernels/test_adam.py",
+        "-k",
+        "bfloat16 and (running or float64)",
+    ]
     return {
         "tests": (200, [PYTHON, "-m", "pytest", "-q", "--tb=short", "-n", "auto", "-m", "gpu or triton"]),
         "sanitizer": (100, [*memcheck, PYTHON, "-m", "pytest", "-q", *tiny]),
@@ -35,18 +40,31 @@ def main() -> int:
     parser.add_argument("--out", type=Path, default=Path("reports/gpu"))
     parser.add_argument("--stages", nargs="+", choices=stages(Path()), default=list(stages(Path())))
     options = parser.parse_args()
-    if subprocess.run([PYTHON, "-c", "import sys, torch; sys.exit(not torch.cuda.is_available())"]).returncode:
+    if subprocess.run(
+        [PYTHON, "-c", "import sys, torch; sys.exit(not torch.cuda.is_available())"]
+    ).returncode:
         sys.exit("gpu-check needs an NVIDIA GPU that PyTorch can see")
     options.out.mkdir(parents=True, exist_ok=True)
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     report = {}
     for name in options.stages:
-        (limit, command), log, begun = stages(options.out)[name], options.out / f"{name}.txt", time.monotonic()
+        (limit, command), log, begun = (
+            stages(options.out)[name],
+            options.out / f"{name}.txt",
+            time.monotonic(),
+        )
         with log.open("w") as file:  # `timeout` ends the stage's own children too
-            code = subprocess.run(["timeout", str(limit), *command], stdout=file, stderr=file, env=env).returncode
+            code = subprocess.run(
+                ["timeout", str(limit), *command], stdout=file, stderr=file, env=env
+            ).returncode
         report[name] = {"passed": code == 0, "exit_code": code, "seconds": round(time.monotonic() - begun)}
         (options.out / "report.json").write_text(json.dumps(report, indent=1))
-        print(f"== {name}: {report[name]}", *log.read_text().splitlines()[-60 if code or name == "bench" else -2 :], sep="\n", flush=True)
+        print(
+            f"== {name}: {report[name]}",
+            *log.read_text().splitlines()[-60 if code or name == "bench" else -2 :],
+            sep="\n",
+            flush=True,
+        )
     return not all(stage["passed"] for stage in report.values())
 
 

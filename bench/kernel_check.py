@@ -44,7 +44,9 @@ def resources(binary: Any) -> tuple[int, int]:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(binary.asm["cubin"])
         file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
+        )
     registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0]
     return int(registers), int(stack)
 
@@ -83,7 +85,9 @@ def check(capability: int, precision: str, depth: int = 3) -> tuple[int, list[st
                 built.clear()
                 passes.run_with(job, tile, *operands)
                 named |= {b.hash: (b, f"{job}: {tile}", None if i else tile) for i, b in enumerate(built)}  # type: ignore[misc]
-    return len(named), [f"{name} {fault}" for binary, name, tile in named.values() for fault in faults(binary, chip, tile)]
+    return len(named), [
+        f"{name} {fault}" for binary, name, tile in named.values() for fault in faults(binary, chip, tile)
+    ]
 
 
 def main() -> int:
@@ -94,8 +98,12 @@ def main() -> int:
     options, failed = parser.parse_args(), False
     cases = list(itertools.product(options.chips, options.precisions, [options.tiles]))
     with ProcessPoolExecutor(min(len(cases), os.cpu_count() or 1), get_context("spawn")) as pool:
-        for (chip, precision, _), (count, found) in zip(cases, pool.map(check, *zip(*cases, strict=True)), strict=True):
-            print(f"sm_{chip} {precision}, Triton {triton.__version__}: {count} binaries, {len(found)} faults")
+        for (chip, precision, _), (count, found) in zip(
+            cases, pool.map(check, *zip(*cases, strict=True)), strict=True
+        ):
+            print(
+                f"sm_{chip} {precision}, Triton {triton.__version__}: {count} binaries, {len(found)} faults"
+            )
             print("".join(f"  {fault}\n" for fault in found), end="", flush=True)
             failed |= bool(found)
     return failed

@@ -34,7 +34,10 @@ def line_up(config: Config, cuda: bool, mode: str) -> dict[str, tuple[Level | No
     levels = {EAGER: Level(), "+ AMP, channels-last, fused Adam": Level(True), "+ compile": Level(True, mode)}
     changes: dict[str, dict[str, Any]] = {OURS: {}}
     if cuda:
-        levels |= {"+ CUDA graph": Level(True, mode, True), "+ CUDA graph, no compile": Level(True, None, True)}
+        levels |= {
+            "+ CUDA graph": Level(True, mode, True),
+            "+ CUDA graph, no compile": Level(True, None, True),
+        }
         changes |= {
             "  Triton forced": {"kernels": "triton"},
             "  compile off": {"compile": False},
@@ -45,7 +48,9 @@ def line_up(config: Config, cuda: bool, mode: str) -> dict[str, tuple[Level | No
     return rows | {name: (None, replace(config, **each)) for name, each in changes.items()}
 
 
-def measure(entries: dict[str, tuple[Level | None, Config]], device: str, rounds: int) -> dict[str, dict[str, Any]]:
+def measure(
+    entries: dict[str, tuple[Level | None, Config]], device: str, rounds: int
+) -> dict[str, dict[str, Any]]:
     rows: dict[str, dict[str, Any]] = {}
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
 
@@ -54,7 +59,10 @@ def measure(entries: dict[str, tuple[Level | None, Config]], device: str, rounds
             contender = Contender(f"{scratch}/{'stock' if level else 'ours'}", level, config, device)
             return stack.enter_context(contextlib.closing(contender))
 
-        cold, warm = {name: enter(name) for name in COLD if name in entries}, {name: enter(name) for name in entries}
+        cold, warm = (
+            {name: enter(name) for name in COLD if name in entries},
+            {name: enter(name) for name in entries},
+        )
         for contender in (*cold.values(), *warm.values()):
             contender.await_imports()
         for name, contender in warm.items():
@@ -66,7 +74,10 @@ def measure(entries: dict[str, tuple[Level | None, Config]], device: str, rounds
             started = contender.ask("start")
             if name == EAGER:
                 truth = started["first"]
-            row["parity"] = {k: float(np.linalg.norm(v - truth[k]) / np.linalg.norm(truth[k])) for k, v in started["first"].items()}
+            row["parity"] = {
+                k: float(np.linalg.norm(v - truth[k]) / np.linalg.norm(truth[k]))
+                for k, v in started["first"].items()
+            }
             if not all(difference <= TOLERANCE for difference in row["parity"].values()):
                 raise SystemExit(f"{name.strip()} does not compute the eager step: {row['parity']}")
             row["warm_seconds"] = None if name.startswith(" ") else started["seconds"]
@@ -82,13 +93,21 @@ def measure(entries: dict[str, tuple[Level | None, Config]], device: str, rounds
 
 def summarise(rows: dict[str, dict[str, Any]], batch: int, floor_seconds: float) -> None:
     """Adds the figures. A ratio is the median of the rounds' own ratios."""
-    best = min((row for row in rows.values() if row["stock"]), key=lambda row: statistics.median(row["times"]))
+    best = min(
+        (row for row in rows.values() if row["stock"]), key=lambda row: statistics.median(row["times"])
+    )
     for row in rows.values():
         seconds = statistics.median(times := row["times"])
-        row["ms"], row["images_per_second"], row["share_of_peak"] = seconds * 1000, batch / seconds, floor_seconds / seconds
+        row["ms"], row["images_per_second"], row["share_of_peak"] = (
+            seconds * 1000,
+            batch / seconds,
+            floor_seconds / seconds,
+        )
         row["spread"] = (max(times) - min(times)) / seconds / 2
         for key, rival in (("over_eager", rows[EAGER]), ("over_best_stock", best)):
-            row[key] = statistics.median(theirs / ours for theirs, ours in zip(rival["times"], times, strict=True))
+            row[key] = statistics.median(
+                theirs / ours for theirs, ours in zip(rival["times"], times, strict=True)
+            )
 
 
 def show(rows: dict[str, dict[str, Any]]) -> None:
@@ -112,7 +131,9 @@ def show(rows: dict[str, dict[str, Any]]) -> None:
     if plan.verdicts:
         print(f"\n{'pass, with its tail':76}{'Triton us':>10}{'cuDNN us':>10}  winner")
     for name, verdict in plan.verdicts.items():
-        print(f"{name:76}{verdict.triton_us or np.nan:10.1f}{verdict.cudnn_us:10.1f}  {verdict.tile or 'cuDNN'}")
+        print(
+            f"{name:76}{verdict.triton_us or np.nan:10.1f}{verdict.cudnn_us:10.1f}  {verdict.tile or 'cuDNN'}"
+        )
 
 
 def main(argv: list[str]) -> None:
@@ -127,21 +148,29 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--channels", type=int, default=3)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--stock-mode", default="default", help="torch.compile's mode for the baseline")
-    parser.add_argument("--skip", nargs="+", default=[], metavar="TEXT", help="leave out rows with this in their name")
+    parser.add_argument(
+        "--skip", nargs="+", default=[], metavar="TEXT", help="leave out rows with this in their name"
+    )
     parser.add_argument("--out", type=Path, default=Path("reports/bench.json"))
     options = parser.parse_args(argv)
     device = choose_device(options.device)
     precision = native_precision(device)
-    config = workload.config(batch=options.batch, size=(options.size, options.size), channels=options.channels)
+    config = workload.config(
+        batch=options.batch, size=(options.size, options.size), channels=options.channels
+    )
     entries = line_up(config, device.type == "cuda", options.stock_mode)
-    entries = {n: e for n, e in entries.items() if n in (EAGER, OURS) or not any(text in n for text in options.skip)}
+    entries = {
+        n: e for n, e in entries.items() if n in (EAGER, OURS) or not any(text in n for text in options.skip)
+    }
 
     rows = measure(entries, device.type, options.rounds)
     flops, peak = ceiling.step_flops(config), ceiling.peak_flops(device, DTYPES[precision])
     summarise(rows, config.batch, flops / peak)
     versions = {name: version(name) for name in ["ganforge", "torch", *["triton"] * INSTALLED]}
     print(f"dcgan-2015, {options.size} px, batch {config.batch}: {flops / 1e9:.0f} GFLOP a step")
-    print(f"{hardware(device)}; {usable_cores()} threads; {precision}, measured peak {peak / 1e12:.3g} TFLOP/s\n")
+    print(
+        f"{hardware(device)}; {usable_cores()} threads; {precision}, measured peak {peak / 1e12:.3g} TFLOP/s\n"
+    )
     show(rows)
     report = {"hardware": hardware(device), "versions": versions, "precision": precision, "step_flops": flops}
     report |= {"peak_flops": peak, "arguments": argv, "rows": rows}

@@ -31,10 +31,15 @@ class Stock:
     def __init__(self, level: Level, config: Config, batches: Batches, dtype: torch.dtype) -> None:
         self.level, self.batches, self.device, self.steps = level, batches, batches.images.device, 0
         self.layout = torch.channels_last if level.tuned else torch.contiguous_format
-        source, betas = Generate(config, batches, torch.get_default_dtype(), "torch"), (config.beta1, config.beta2)
+        source, betas = (
+            Generate(config, batches, torch.get_default_dtype(), "torch"),
+            (config.beta1, config.beta2),
+        )
         self.g, self.d = (plain_layers(net).to(memory_format=self.layout) for net in (source.g, source.d))  # type: ignore[call-overload]
         self.optimizers = {
-            name: torch.optim.Adam(net.parameters(), lr, betas, fused=level.tuned or None, capturable=level.graph)
+            name: torch.optim.Adam(
+                net.parameters(), lr, betas, fused=level.tuned or None, capturable=level.graph
+            )
             for name, net, lr in (("g", self.g, config.lr_g), ("d", self.d, config.lr_d))
         }
         self.amp = torch.autocast(self.device.type, dtype, enabled=dtype.itemsize == 2, cache_enabled=False)

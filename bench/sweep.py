@@ -32,7 +32,9 @@ def variants(job: Pass, chip: Chip) -> list[Tile]:
     if first.kernel == "head":
         tiles += [replace(first, k=size, warps=warps) for size in (2048, 8192) for warps in (4, 8)]
     elif first.kernel == "thin":
-        for size, warps, stages in itertools.product((32, 64, 128, 256), (4, 8), (1, 3) if job.kind == "up" else (3,)):
+        for size, warps, stages in itertools.product(
+            (32, 64, 128, 256), (4, 8), (1, 3) if job.kind == "up" else (3,)
+        ):
             tile = replace(first, warps=warps, stages=stages)
             if job.kind == "weight":
                 tiles += [replace(tile, k=size, splits=chip.processors * waves) for waves in (2, 4, 8)]
@@ -45,14 +47,23 @@ def variants(job: Pass, chip: Chip) -> list[Tile]:
                 continue
             if (kernel == "tma" and not fits_boxes(job, tile)) or (swap and job.kind == "weight"):
                 continue
-            if job.flops > 1e9 and job.kind != "weight" and (kernel == "gather" or not swap) and shape not in SHAPES[4::3]:
+            if (
+                job.flops > 1e9
+                and job.kind != "weight"
+                and (kernel == "gather" or not swap)
+                and shape not in SHAPES[4::3]
+            ):
                 continue
             if job.flops > 1e9 and job.kind != "weight" and kernel == "gather" and not swap:
                 continue
             if job.flops < 1e9 and (tile.m * tile.n > 8192 or tile.k > 64):
                 continue
             count = cdiv(m, tile.m) * cdiv(n, tile.n)
-            splits = {max(1, chip.processors * waves // count) for waves in (1, 2)} if job.kind == "weight" else {1}
+            splits = (
+                {max(1, chip.processors * waves // count) for waves in (1, 2)}
+                if job.kind == "weight"
+                else {1}
+            )
             tiles += [replace(tile, splits=each) for each in splits]
     return list(dict.fromkeys(tiles))
 

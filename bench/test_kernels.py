@@ -33,12 +33,17 @@ def replay(benchmark: Any, work: Callable[[], object]) -> None:
 
 
 @both_ways
-@pytest.mark.parametrize("case", [(kind, *layer) for layer in LAYERS for kind in ("down", "up", "weight")], ids=str)
+@pytest.mark.parametrize(
+    "case", [(kind, *layer) for layer in LAYERS for kind in ("down", "up", "weight")], ids=str
+)
 def test_pass(benchmark: Any, case: tuple[Any, ...], kernels: str) -> None:
     kind, side, c, k = case
     job = Pass(kind, Geometry(side, side, c, k, 4, 4, 2, 1), 128, torch.bfloat16)
     (a, b, to), tile = race.example(job, DEVICE), candidates(job, chip_of(DEVICE))[0]
-    replay(benchmark, lambda: passes.run_with(job, tile, a, b, to) if kernels == "triton" else passes.reference(job, a, b))
+    replay(
+        benchmark,
+        lambda: passes.run_with(job, tile, a, b, to) if kernels == "triton" else passes.reference(job, a, b),
+    )
 
 
 @both_ways

@@ -103,4 +103,6 @@ def adam(
     layout = tuple(starts(weights)), tuple(weight.numel() for weight in weights)
     tensors = (tuple(map(_laid_like, weights, grads)), tuple(weights), state, step, lr, rate, scale)
     grid = (state.shape[1] // BLOCK,)
-    launch(_adam, grid, state.device, *tensors, *logs, beta1, beta2, EPS, *layout, BLOCK, num_warps=KNOBS["adam"])
+    launch(
+        _adam, grid, state.device, *tensors, *logs, beta1, beta2, EPS, *layout, BLOCK, num_warps=KNOBS["adam"]
+    )

@@ -43,7 +43,9 @@ class ConvBlock(nn.Sequential):
         parameters = [conv.weight.permute(0, 2, 3, 1)] + ([] if conv.bias is None else [conv.bias])
         running, eps, momentum = [], 0.0, 0.0
         if isinstance(norm, nn.BatchNorm2d):
-            running = [t for t in (norm.running_mean, norm.running_var, norm.num_batches_tracked) if t is not None]
+            running = [
+                t for t in (norm.running_mean, norm.running_var, norm.num_batches_tracked) if t is not None
+            ]
             if not (norm.affine and running) or norm.momentum is None:
                 raise ValueError("a block's BatchNorm2d needs affine, track_running_stats and a momentum")
             parameters, eps, momentum = [*parameters, norm.weight, norm.bias], norm.eps, norm.momentum
@@ -77,7 +79,9 @@ class ConvTransposeBNReLU(ConvBlock):
         self, in_channels: int, out_channels: int, kernel_size: int | tuple[int, int] = 4, stride: int = 2,
         padding: int = 1, output_padding: int = 0,
     ) -> None:  # fmt: skip
-        conv = nn.ConvTranspose2d(in_channels, out_channels, kernel_size, stride, padding, output_padding, bias=False)
+        conv = nn.ConvTranspose2d(
+            in_channels, out_channels, kernel_size, stride, padding, output_padding, bias=False
+        )
         super().__init__(conv, nn.BatchNorm2d(out_channels), nn.ReLU(inplace=True))
 
 

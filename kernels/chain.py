@@ -126,7 +126,15 @@ def chain_forward(
         if block.affine:
             (gamma, beta), kept = block.affine, tuple(itertools.islice(statistics, 3))
             norm.forward(
-                partial, block.y, block.a, block.coefficients, gamma, beta, kept, block.momentum, block.activation
+                partial,
+                block.y,
+                block.a,
+                block.coefficients,
+                gamma,
+                beta,
+                kept,
+                block.momentum,
+                block.activation,
             )
         x = block.a
     return results
@@ -182,7 +190,9 @@ def chain_backward(
             # With no input gradient left to compute, the first stream is free.
             with _aside(x.device, forks) if below or of_input else contextlib.nullcontext():
                 passes.run(replace(job, kind="weight", groups=1), large, small, to)
-            biases = [] if block.bias is None else [dy.sum((0, 1, 2), dtype=torch.float32).to(block.bias.dtype)]
+            biases = (
+                [] if block.bias is None else [dy.sum((0, 1, 2), dtype=torch.float32).to(block.bias.dtype)]
+            )
             grads[:0] = [to.out, *biases, *own]
         if below or of_input:
             dx = x.new_empty(job.shapes[0])

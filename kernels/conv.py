@@ -126,7 +126,9 @@ def _conv(
             dh, dw, c = -t if UP else t, -u if UP else u, c0 + tl.arange(0, K)
             seen = real & (h0 + dh >= 0) & (h0 + dh < IN_H) & (w0 + dw >= 0) & (w0 + dw < IN_W)
             used = (c < IN_C) | (IN_C % K == 0)
-            data = tl.load(corner[:, None] + ((dh * IN_W + dw) * IN_C + c)[None, :], seen[:, None] & used, 0.0)
+            data = tl.load(
+                corner[:, None] + ((dh * IN_W + dw) * IN_C + c)[None, :], seen[:, None] & used, 0.0
+            )
             at = c[:, None] * g.window + channel if UP else c[:, None] + channel * g.window
             filters = tl.load(weight + tap + at, used[:, None] & ((channel < OUT_C) | (OUT_C % N == 0)), 0.0)
         # Swapped, a channel's pixels stay within four threads, which makes the tail's sums cheap.
@@ -136,7 +138,9 @@ def _conv(
     inside = real[:, None] & ((channel < OUT_C) | (OUT_C % N == 0))[None, :]
     pixels = M if WHOLE else tl.sum(real.to(tl.int32))
     slot += group * (tl.num_programs(0) // ACROSS)
-    store_tile(total.T if tile.swap else total, to, offsets, inside, channel, pixels, group, slot, OUT_C, tail)
+    store_tile(
+        total.T if tile.swap else total, to, offsets, inside, channel, pixels, group, slot, OUT_C, tail
+    )
 
 
 def run(job: Pass, tile: Tile, x: Tensor, weight: Tensor, to: Outputs) -> Tensor:

@@ -20,7 +20,9 @@ def _thin_up(small: Tensor, weight: Tensor, g: Geometry) -> Tensor:
     """One plain convolution whose output channels are all the phases, as in `thin.py`."""
     step, taps = g.stride, g.R // g.stride
     filters = weight.view(g.K, taps, step, taps, step * g.C).flip(1, 3).permute(2, 4, 1, 3, 0).flatten(0, 1)
-    cells = F.conv2d(small.permute(0, 3, 1, 2), filters.permute(0, 3, 1, 2), padding=taps - 1).permute(0, 2, 3, 1)
+    cells = F.conv2d(small.permute(0, 3, 1, 2), filters.permute(0, 3, 1, 2), padding=taps - 1).permute(
+        0, 2, 3, 1
+    )
     n, rows, columns, _ = cells.shape
     whole = cells.reshape(n, rows, columns, step, step * g.C).transpose(2, 3).reshape(n, rows * step, -1, g.C)
     return whole[:, g.pad : g.pad + g.H, g.pad : g.pad + g.W].contiguous()

@@ -77,8 +77,13 @@ def _forward(
     if tl.program_id(0) > 0:
         offsets, inside = _block(rows, channel, CHANNELS, M)
         values = tl.load(y + offsets, inside, 0.0)
-        scale, shift = tl.load(gamma + channel, used).to(tl.float32), tl.load(beta + channel, used).to(tl.float32)
-        mean, squares, _ = _merge(partial + group * tiles * (3 * CHANNELS), tiles, channel, CHANNELS, TILES, True)
+        scale, shift = (
+            tl.load(gamma + channel, used).to(tl.float32),
+            tl.load(beta + channel, used).to(tl.float32),
+        )
+        mean, squares, _ = _merge(
+            partial + group * tiles * (3 * CHANNELS), tiles, channel, CHANNELS, TILES, True
+        )
         inverse = tl.rsqrt(squares / rows + tail.eps)
         scale *= inverse
         tl.store(out + offsets, activate((values.to(tl.float32) - mean) * scale + shift, tail), inside)
@@ -115,8 +120,14 @@ def _backward(
         offsets, inside = _block(rows, channel, CHANNELS, M)
         values, grad = tl.load(y + offsets, inside, 0.0), tl.load(dz + offsets, inside, 0.0)
         at = coefficients + group * (4 * CHANNELS) + channel
-        mean, scale, inverse = tl.load(at, used), tl.load(at + CHANNELS, used), tl.load(at + 3 * CHANNELS, used)
-        plain, dot, _ = _merge(partial + group * tiles * (3 * CHANNELS), tiles, channel, CHANNELS, TILES, False)
+        mean, scale, inverse = (
+            tl.load(at, used),
+            tl.load(at + CHANNELS, used),
+            tl.load(at + 3 * CHANNELS, used),
+        )
+        plain, dot, _ = _merge(
+            partial + group * tiles * (3 * CHANNELS), tiles, channel, CHANNELS, TILES, False
+        )
         along = (values.to(tl.float32) - mean) * (dot * inverse * inverse / rows)
         tl.store(dz + offsets, (grad.to(tl.float32) - plain / rows - along) * scale, inside)
     elif group == 0:
@@ -152,6 +163,8 @@ def forward(
     _run(_forward, partial, y, out, coefficients, gamma, beta, running, momentum, tail)
 
 
-def backward(partial: Tensor, y: Tensor, dz: Tensor, coefficients: Tensor, dgamma: Tensor, dbeta: Tensor) -> None:
+def backward(
+    partial: Tensor, y: Tensor, dz: Tensor, coefficients: Tensor, dgamma: Tensor, dbeta: Tensor
+) -> None:
     """Turns `dz` into dy, in place, and fills `dgamma` and `dbeta`."""
     _run(_backward, partial, y, dz, coefficients, dgamma, dbeta)

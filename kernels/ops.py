@@ -60,7 +60,10 @@ def convolve(
     """On [N, C, H, W] tensors, in the type of `x`. An `output_padding` makes it a transposed convolution."""
     (k, c, r, s), size = weight.shape, list(x.shape[2:])
     if output_padding is not None:
-        size = [(n - 1) * stride - 2 * padding + taps + output_padding for n, taps in zip(size, (r, s), strict=True)]
+        size = [
+            (n - 1) * stride - 2 * padding + taps + output_padding
+            for n, taps in zip(size, (r, s), strict=True)
+        ]
     x, weight = x.permute(0, 2, 3, 1), weight.permute(0, 2, 3, 1).to(x.dtype)
     kind = "down" if output_padding is None else "up"
     return conv_pass(kind, x, weight, [*size, c, k, r, s, stride, padding], triton).permute(0, 3, 1, 2)
@@ -71,6 +74,8 @@ def conv2d(x: Tensor, weight: Tensor, *, stride: int = 1, padding: int = 0) -> T
     return convolve(x, weight, stride, padding, None, not obstacle(x.device, x.dtype))
 
 
-def conv_transpose2d(x: Tensor, weight: Tensor, *, stride: int = 1, padding: int = 0, output_padding: int = 0) -> Tensor:
+def conv_transpose2d(
+    x: Tensor, weight: Tensor, *, stride: int = 1, padding: int = 0, output_padding: int = 0
+) -> Tensor:
     """As `torch.nn.functional.conv_transpose2d`, on the Triton kernels wherever they can run."""
     return convolve(x, weight, stride, padding, output_padding, not obstacle(x.device, x.dtype))

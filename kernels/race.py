@@ -33,7 +33,9 @@ class Verdict:
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> Self:
-        return cls(**fields | {"tile": fields["tile"] and Tile(**fields["tile"]), "faults": tuple(fields["faults"])})
+        return cls(
+            **fields | {"tile": fields["tile"] and Tile(**fields["tile"]), "faults": tuple(fields["faults"])}
+        )
 
 
 @functools.cache
@@ -72,7 +74,9 @@ def example(job: Pass, device: torch.device) -> tuple[Tensor, Tensor, Outputs]:
     return a, b, Outputs(out, normal(channels) if job.tail.bias else None, operands)
 
 
-def expected(job: Pass, a: Tensor, b: Tensor, to: Outputs, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+def expected(
+    job: Pass, a: Tensor, b: Tensor, to: Outputs, dtype: torch.dtype
+) -> tuple[Tensor, Tensor | None]:
     with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
         return tail.reference(passes.reference(job, a.to(dtype), b.to(dtype)), job.tail, to, job.groups)
 
@@ -115,7 +119,9 @@ def precompile(entries: Iterable[tuple[Pass, Tile | None]], device: torch.device
             passes.run_with(job, tile, *example(job, device))
 
 
-def measure(job: Pass, tiles: Iterable[Tile], device: torch.device) -> tuple[dict[Tile | None, float], list[str]]:
+def measure(
+    job: Pass, tiles: Iterable[Tile], device: torch.device
+) -> tuple[dict[Tile | None, float], list[str]]:
     """Microseconds of cuDNN and of each sound tile, and the others' faults. Twice cuDNN's error is allowed."""
     operands = example(job, device)
     truth = expected(job, *operands, torch.float32)

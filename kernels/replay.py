@@ -13,7 +13,9 @@ def _stream(device: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(device, priority=-1)
 
 
-def capture(work: Callable[[], object], repeats: int = 1, rng: torch.Generator | None = None) -> torch.cuda.CUDAGraph:
+def capture(
+    work: Callable[[], object], repeats: int = 1, rng: torch.Generator | None = None
+) -> torch.cuda.CUDAGraph:
     """Really runs `work` once, to warm up, and then records it. It may draw from `rng`."""
     graph, stream = torch.cuda.CUDAGraph(), _stream(torch.cuda.current_device())
     if rng is not None:

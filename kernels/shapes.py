@@ -100,9 +100,11 @@ class Pass:
         """Of the two operands and the result."""
         g = self.g
         large, small, weight = (self.batch, g.H, g.W, g.C), (self.batch, g.P, g.Q, g.K), (g.K, g.R, g.S, g.C)
-        return {"down": (large, weight, small), "up": (small, weight, large), "weight": (large, small, weight)}[
-            self.kind
-        ]
+        return {
+            "down": (large, weight, small),
+            "up": (small, weight, large),
+            "weight": (large, small, weight),
+        }[self.kind]
 
     @property
     def grid(self) -> tuple[int, int, int]:

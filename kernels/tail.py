@@ -167,5 +167,7 @@ def apply_tail(v: Tensor, tail: Tail, to: Outputs, groups: int) -> Tensor:
     rows, n = v.numel() // channels // groups, min(64, power_of_two(channels))
     m = min(4096 // n, 512)
     pointers = to.pointers(tail, groups, cdiv(rows, m))
-    launch(_tail, (cdiv(rows, m), cdiv(channels, n), groups), v.device, v, pointers, rows, channels, tail, m, n)
+    launch(
+        _tail, (cdiv(rows, m), cdiv(channels, n), groups), v.device, v, pointers, rows, channels, tail, m, n
+    )
     return pointers[0]

@@ -19,7 +19,9 @@ from .tail import Outputs, store_tile
 
 
 @jit
-def load_windows(x: tl.tensor, pixel: tl.tensor, real: tl.tensor, at: tl.tensor, g: tl.constexpr) -> tl.tensor:
+def load_windows(
+    x: tl.tensor, pixel: tl.tensor, real: tl.tensor, at: tl.tensor, g: tl.constexpr
+) -> tl.tensor:
     """[pixels, places]: what these pixels of the small map see at these places of their flat windows."""
     h, w = pixel // g.Q % g.P * g.stride - g.pad, pixel % g.Q * g.stride - g.pad
     corner = x + (((pixel // (g.P * g.Q)).to(tl.int64) * g.H + h) * g.W + w) * g.C
@@ -70,7 +72,11 @@ def _thin_up(
     await_inputs(EARLY)
     total = tl.zeros((M, N), tl.float32)
     for turn in range(TAPS_H * TAPS_W * CHUNKS):
-        t, u, k = turn // CHUNKS // TAPS_W, turn // CHUNKS % TAPS_W, turn % CHUNKS * tile.k + tl.arange(0, tile.k)
+        t, u, k = (
+            turn // CHUNKS // TAPS_W,
+            turn // CHUNKS % TAPS_W,
+            turn % CHUNKS * tile.k + tl.arange(0, tile.k),
+        )
         seen = (n < images) & (i >= t) & (i - t < g.P) & (j >= u) & (j - u < g.Q)
         data = tl.load(corner[:, None] + (k - (t * g.Q + u) * g.K)[None, :], seen[:, None] & (k < g.K), 0.0)
         r, s = a + t * g.stride, b + u * g.stride

@@ -40,21 +40,23 @@ def _thin(job: Pass, chip: Chip) -> list[Tile]:
     if job.kind == "up" and g.stride**2 * g.C <= 32 and not job.tail.sums:
         return [Tile("thin", m, _fit(g.stride**2 * g.C, 32), _fit(g.K, 64)) for m in (128, 64)]
     if job.kind == "weight" and narrow:
-        return [Tile("thin", _fit(g.K, 64), _fit(g.window, 64), 64, splits=n * chip.processors) for n in (4, 2)]
+        splits = (4 * chip.processors, 2 * chip.processors)
+        return [Tile("thin", _fit(g.K, 64), _fit(g.window, 64), 64, splits=each) for each in splits]
     return []
 
 
 def candidates(job: Pass, chip: Chip) -> list[Tile]:
-    """At most three tiles."""
+    """At most three tiles: the largest that still give nearly every processor a program."""
     if thin := _thin(job, chip):
         return thin
-    m, n, k = product(job)
-    tiles = []
-    for most_m, most_n, warps in ((128, 128, 8), (128, 64, 4), (64, 64, 4)):
-        tile = Tile("gather", _fit(m, most_m), _fit(n, most_n), _fit(k, 64), warps)
-        if job.kind == "weight":
-            tile = replace(tile, splits=max(1, chip.processors // (cdiv(m, tile.m) * cdiv(n, tile.n))))
+    (m, n, k), weight, hopper = product(job), job.kind == "weight", chip.capability == 90
+    tiles: dict[Tile, int] = {}
+    for most_m, most_n, warps in ((128, 128, 8), (128, 64, 4), (64, 64, 4), (64, 32, 4)):
+        tile = Tile("gather", _fit(m, most_m), _fit(n, most_n), _fit(k, 64), warps, 4 if hopper else 3)
+        programs = cdiv(m, tile.m) * cdiv(n, tile.n) * job.grid[0] * job.groups
+        if weight:
+            tile = replace(tile, splits=max(1, min(chip.processors // programs, k // 256)))
         if chip.capability >= 90 and fits_boxes(job, tile):
             tile = replace(tile, kernel="tma")
-        tiles.append(tile)
-    return list(dict.fromkeys(tiles))
+        tiles[replace(tile, swap=hopper and not weight and tile.n >= 64)] = programs * tile.splits
+    return sorted(tiles, key=lambda tile: -min(tiles[tile], 0.9 * chip.processors))[:3]

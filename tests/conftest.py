@@ -23,7 +23,11 @@ def pytest_runtest_setup(item):
         triton = pytest.importorskip("triton")
         import numpy as np
 
-        if not HAS_GPU and triton.__version__.startswith("3.6") and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
+        if (
+            not HAS_GPU
+            and triton.__version__.startswith("3.6")
+            and np.lib.NumpyVersion(np.__version__) >= "2.4.0"
+        ):
             pytest.skip("Triton 3.6's interpreter needs numpy < 2.4")
 
 

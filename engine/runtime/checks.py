@@ -30,7 +30,9 @@ def cached_race(jobs: list[Pass], device: torch.device, forced: bool) -> dict[st
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():
             draft = path.with_suffix(".part")
-            draft.write_text(json.dumps({name: asdict(each) for name, each in race(jobs, device, forced).items()}))
+            draft.write_text(
+                json.dumps({name: asdict(each) for name, each in race(jobs, device, forced).items()})
+            )
             draft.replace(path)
         return {name: Verdict.from_dict(each) for name, each in json.loads(path.read_text()).items()}
 
@@ -52,4 +54,6 @@ def verify(found: dict[str, Tensor], plain: dict[str, Tensor]) -> None:
     for name, value in plain.items():
         difference = ((found[name] - value).norm() / value.norm().clamp(min=1e-30)).item()
         if not difference <= TOLERANCE:
-            raise RuntimeError(f"the first step differs from plain PyTorch's by {difference:.0%} in its {name}")
+            raise RuntimeError(
+                f"the first step differs from plain PyTorch's by {difference:.0%} in its {name}"
+            )

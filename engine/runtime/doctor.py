@@ -9,7 +9,15 @@ from ganforge.kernels.launch import chip_of
 from ganforge.kernels.shapes import Geometry, Pass, Tail
 from ganforge.kernels.tiles import candidates
 
-from .plan import DTYPES, choose_device, compile_obstacle, hardware, kernels_obstacle, native_precision, usable_cores
+from .plan import (
+    DTYPES,
+    choose_device,
+    compile_obstacle,
+    hardware,
+    kernels_obstacle,
+    native_precision,
+    usable_cores,
+)
 
 
 def _try_kernels(device: torch.device, precision: str) -> tuple[bool, str]:
@@ -34,7 +42,11 @@ def findings(device: str | None = None) -> list[tuple[str, bool, str]]:
     return [
         ("Device", True, f"{hardware(chosen)}, {usable_cores()} threads"),
         ("CUDA graph", cuda, "each step is one replay" if cuda else no_gpu),
-        ("Mixed precision", precision != "fp32", precision if precision != "fp32" else "no 16-bit arithmetic here"),
+        (
+            "Mixed precision",
+            precision != "fp32",
+            precision if precision != "fp32" else "no 16-bit arithmetic here",
+        ),
         ("Triton kernels", *((False, no_kernels) if no_kernels else _try_kernels(chosen, precision))),
         ("torch.compile", not no_compile, no_compile or "used for long GPU runs, or with --set compile=true"),
         ("DALI", dali, "installed" if dali else "not installed: large sets stream from the decoded cache"),

@@ -99,9 +99,13 @@ class Learner:
         if plan.compile and self.config.compile == "auto":
             return replace(plan, compile=False, notes=(*plan.notes, f"without compiling, after {why}"))
         if plan.kernels == "triton" and self.config.kernels == "auto":
-            return replace(plan, kernels="torch", verdicts={}, notes=(*plan.notes, f"without Triton, after {why}"))
+            return replace(
+                plan, kernels="torch", verdicts={}, notes=(*plan.notes, f"without Triton, after {why}")
+            )
         if plan.compile or plan.kernels == "triton":
-            raise UserError(f"the path set by compile= or kernels= failed: {why}. Leave the setting out") from fault
+            raise UserError(
+                f"the path set by compile= or kernels= failed: {why}. Leave the setting out"
+            ) from fault
         raise fault
 
     @contextlib.contextmanager
@@ -109,7 +113,9 @@ class Learner:
         """The plan's choices, for as long as kernels are being launched or recorded."""
         exact, verdicts = self.config.deterministic, self.plan.verdicts
         with (
-            torch.backends.cudnn.flags(enabled=True, benchmark=not exact, deterministic=exact, allow_tf32=True),
+            torch.backends.cudnn.flags(
+                enabled=True, benchmark=not exact, deterministic=exact, allow_tf32=True
+            ),
             passes.choosing(lambda job: verdicts[str(job)].tile) if verdicts else contextlib.nullcontext(),
             torch.enable_grad(),
         ):

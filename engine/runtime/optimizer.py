@@ -30,7 +30,9 @@ class Optimizer:
         for weight in self.weights:
             if weight.dim() > 1:
                 weight.data = weight.data.to(dtype)
-        start = {"updates": 0.0, "lr": lr} | ({"scale": SCALE_START, "calm": 0.0} if dtype == torch.float16 else {})
+        start = {"updates": 0.0, "lr": lr} | (
+            {"scale": SCALE_START, "calm": 0.0} if dtype == torch.float16 else {}
+        )
         self.scalars = {name: torch.full((), value, device=device) for name, value in start.items()}
 
     def minimise(self, loss: Tensor) -> None:
@@ -45,7 +47,17 @@ class Optimizer:
         updates += 1 if divisor is None else divisor != 0
         if self.half_life_steps:
             rate = 1 - torch.exp2(-1 / (updates * AVERAGE_RAMP).clamp(max=self.half_life_steps))
-        adam(grads, self.weights, self.flat, updates, self.scalars["lr"], rate, divisor, *self.betas, self.triton)
+        adam(
+            grads,
+            self.weights,
+            self.flat,
+            updates,
+            self.scalars["lr"],
+            rate,
+            divisor,
+            *self.betas,
+            self.triton,
+        )
 
     def _rescale(self, grads: list[Tensor]) -> Tensor:
         """Adapts the loss scale. Returns the one that these gradients carry, or 0 if they overflowed."""

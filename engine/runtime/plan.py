@@ -5,12 +5,12 @@ import os
 import platform
 import shutil
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Self
 
 import torch
 
 from ganforge.config import Config
+from ganforge.data.limits import cpu_count
 from ganforge.errors import UserError
 from ganforge.kernels.blocks import Kernels
 from ganforge.kernels.dialect import INSTALLED, INTERPRETED, triton
@@ -50,7 +50,9 @@ class Plan:
         lines = [self.hardware, ", ".join(path)]
         if self.verdicts:
             lost = [name for name, verdict in self.verdicts.items() if verdict.tile is None]
-            lines.append(f"Triton runs {len(self.verdicts) - len(lost)} of {len(self.verdicts)} convolution passes")
+            lines.append(
+                f"Triton runs {len(self.verdicts) - len(lost)} of {len(self.verdicts)} convolution passes"
+            )
             lines += [f"cuDNN runs {name}" for name in lost]
         return [*lines, *self.notes]
 
@@ -66,11 +68,8 @@ def choose_device(name: str | None) -> torch.device:
 
 
 def usable_cores() -> int:
-    """PyTorch's own count, within a container's CPU quota, which PyTorch does not see."""
-    cores, quota = torch.get_num_threads(), Path("/sys/fs/cgroup/cpu.max")
-    if quota.exists() and (words := quota.read_text().split())[0] != "max":
-        cores = min(cores, max(1, round(int(words[0]) / int(words[1]))))
-    return cores
+    """PyTorch counts physical cores, but does not see a container's quota."""
+    return min(torch.get_num_threads(), cpu_count())
 
 
 def native_precision(device: torch.device) -> str:
@@ -100,7 +99,9 @@ def missing_compiler(variable: str, *names: str) -> str | None:
 
 def kernels_obstacle(device: torch.device, precision: str) -> str | None:
     # Triton builds its launchers with the C compiler.
-    return obstacle(device, DTYPES[precision]) or (None if INTERPRETED else missing_compiler("CC", "gcc", "clang"))
+    return obstacle(device, DTYPES[precision]) or (
+        None if INTERPRETED else missing_compiler("CC", "gcc", "clang")
+    )
 
 
 def compile_obstacle(device: torch.device) -> str | None:
@@ -123,9 +124,13 @@ def choose_plan(config: Config, device: torch.device, steps: int | None, seconds
 
     long = (seconds or 0) >= COMPILE_FROM_SECONDS or (steps or 0) >= COMPILE_FROM_STEPS
     wanted = cuda and config.kernels == "auto"
-    fused = available("kernels=triton", config.kernels == "triton", wanted, kernels_obstacle(device, precision))
+    fused = available(
+        "kernels=triton", config.kernels == "triton", wanted, kernels_obstacle(device, precision)
+    )
     wanted = cuda and long and config.compile == "auto"
     compiled = available("compile=true", config.compile is True, wanted, compile_obstacle(device))
     threads = config.threads or usable_cores()
     kernels: Kernels = "triton" if fused else "torch" if cuda or config.kernels == "torch" else "cpu"
-    return Plan(hardware(device), precision, kernels, compiled, cuda and config.graph, threads, notes=tuple(notes))
+    return Plan(
+        hardware(device), precision, kernels, compiled, cuda and config.graph, threads, notes=tuple(notes)
+    )

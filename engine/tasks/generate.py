@@ -61,12 +61,16 @@ class Generate:
         self.optimizers["g"].minimise(loss_g)
 
         with torch.no_grad():
-            self.metrics.copy_(torch.stack([loss_d, loss_g, on_real.sigmoid().mean(), on_fake.sigmoid().mean()]))
+            self.metrics.copy_(
+                torch.stack([loss_d, loss_g, on_real.sigmoid().mean(), on_fake.sigmoid().mean()])
+            )
             self.steps += 1
 
     def tensors(self) -> dict[str, Tensor]:
         """Everything that `step` changes, by name, live."""
-        owned = {f"{net}.{name}": t for net, each in self.optimizers.items() for name, t in each.tensors().items()}
+        owned = {
+            f"{net}.{name}": t for net, each in self.optimizers.items() for name, t in each.tensors().items()
+        }
         return owned | {"steps": self.steps, "metrics": self.metrics}
 
     @torch.no_grad()

@@ -23,7 +23,9 @@ def test_matches_float64_adam(triton, beta1, kernel_device, kernel_dtype):
     truth = [weight.double() for weight in weights]
     average, stock = [t.clone() for t in truth], torch.optim.Adam(truth, 0.01, (beta1, 0.999))
     for step in range(1, 5):
-        grads = [torch.randn(w.shape, device=w.device).to(w.dtype) for w in weights]  # not in the weights' layout
+        grads = [
+            torch.randn(w.shape, device=w.device).to(w.dtype) for w in weights
+        ]  # not in the weights' layout
         adam(grads, weights, state, scalar(step), scalar(0.01), scalar(0.25), scalar(8), beta1, 0.999, triton)
         for each, grad in zip(truth, grads, strict=True):
             each.grad = grad.double() / 8
@@ -31,7 +33,10 @@ def test_matches_float64_adam(triton, beta1, kernel_device, kernel_dtype):
         torch._foreach_lerp_(average, truth, 0.25)
     torch.testing.assert_close(views(state[0].double(), weights), truth, atol=5e-6, rtol=0)
     torch.testing.assert_close(views(state[3].double(), weights), average, atol=5e-6, rtol=0)
-    assert all(torch.equal(w, master.to(w.dtype)) for w, master in zip(weights, views(state[0], weights), strict=True))
+    assert all(
+        torch.equal(w, master.to(w.dtype))
+        for w, master in zip(weights, views(state[0], weights), strict=True)
+    )
 
 
 @pytest.mark.parametrize("triton", [True, False])

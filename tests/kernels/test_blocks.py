@@ -54,7 +54,11 @@ def outcome(module, x, groups=1):
     x = x.clone().requires_grad_()
     out = module(x, groups)
     out.backward(torch.arange(out.numel(), device=x.device).sin().bfloat16().view(out.shape).to(out.dtype))
-    return {"out": out, "dx": x.grad} | {n: p.grad for n, p in module.named_parameters()} | dict(module.named_buffers())
+    return (
+        {"out": out, "dx": x.grad}
+        | {n: p.grad for n, p in module.named_parameters()}
+        | dict(module.named_buffers())
+    )
 
 
 def assert_near(found, truth, dtype, slack=1):
@@ -81,7 +85,9 @@ def test_fused_batch_norm_after_the_library_convolution(kernel_device, kernel_dt
     make, shape, groups = CASES["discriminator"]
     (fused, plain), x = pair(make, kernel_device), inputs(shape, kernel_device)
     with passes.choosing(lambda job: None):
-        assert_near(outcome(fused, x.to(kernel_dtype), groups), outcome(plain, x.double(), groups), kernel_dtype)
+        assert_near(
+            outcome(fused, x.to(kernel_dtype), groups), outcome(plain, x.double(), groups), kernel_dtype
+        )
 
 
 @pytest.mark.parametrize("case", ["generator", "discriminator"])
@@ -127,7 +133,9 @@ def test_compiles_without_a_break_for_any_batch(kernel_device):
 
 
 def test_ops_keep_their_contracts(kernel_device):
-    settings, (weight, *affine), running = ConvBNLeakyReLU(8, 8).to(kernel_device).requires_grad_(False).describe()
+    settings, (weight, *affine), running = (
+        ConvBNLeakyReLU(8, 8).to(kernel_device).requires_grad_(False).describe()
+    )
     x, parameters = inputs((2, 4, 4, 8), kernel_device).half(), [weight.half(), *affine]
     settings = list(map(float, settings))
     results = list(chain.chain_forward(x, parameters, running, settings, 1))

@@ -13,7 +13,13 @@ from ganforge.kernels.shapes import Geometry, Pass
 def test_every_form_matches_float64(seed, dtype):
     pick = random.Random(seed).choice
     h, w, c, k = pick(range(4, 14)), pick(range(4, 14)), pick([1, 3, 4, 8]), pick([1, 6])
-    g = Geometry(h, w, c, k, *pick([(4, 4, 2, 1), (4, 4, 2, 1), (h, w, 1, 0), (3, 3, 1, 1), (5, 5, 2, 2), (1, 1, 2, 0)]))
+    g = Geometry(
+        h,
+        w,
+        c,
+        k,
+        *pick([(4, 4, 2, 1), (4, 4, 2, 1), (h, w, 1, 0), (3, 3, 1, 1), (5, 5, 2, 2), (1, 1, 2, 0)]),
+    )
     for kind in ("down", "up", "weight"):
         job = Pass(kind, g, pick([1, 3]), dtype)
         a, b, _ = race.example(job, torch.device("cpu"))
@@ -25,5 +31,8 @@ def test_every_form_matches_float64(seed, dtype):
 @pytest.mark.parametrize("conv", [nn.Conv2d(3, 5, 4, 2, 1), nn.ConvTranspose2d(3, 2, 4, 2, 1, 1)])
 def test_a_block_in_training_equals_its_layers(conv):
     block, x = ConvBlock(conv, nn.Tanh()), torch.randn(2, 3, 6, 5, requires_grad=True)
-    results = [(out, *torch.autograd.grad(out.sin().sum(), [x, *conv.parameters()])) for out in (block(x), conv(x).tanh())]
+    results = [
+        (out, *torch.autograd.grad(out.sin().sum(), [x, *conv.parameters()]))
+        for out in (block(x), conv(x).tanh())
+    ]
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)

@@ -27,7 +27,9 @@ def test_gradient_penalty_matches_float64(kernel_device, kernel_dtype):
 
 
 def test_op_keeps_its_contract(kernel_device):
-    x, weight = (torch.randn(shape).to(kernel_device).half().requires_grad_() for shape in [(2, 4, 4, 8), (8, 2, 2, 8)])
+    x, weight = (
+        torch.randn(shape).to(kernel_device).half().requires_grad_() for shape in [(2, 4, 4, 8), (8, 2, 2, 8)]
+    )
     torch.library.opcheck(conv_pass, ("down", x, weight, [4, 4, 8, 8, 2, 2, 2, 0], True))
     with pytest.raises(ValueError, match="takes"):
         conv_pass("down", x, weight, [4, 4, 16, 8, 2, 2, 2, 0], True)

@@ -55,7 +55,9 @@ def test_each_candidate(name, kind, kernel_device, kernel_dtype):
 
 
 @pytest.mark.parametrize("tail", TAILS, ids=lambda tail: tail.kind + "-tanh" * tail.tanh)
-@pytest.mark.parametrize(("kind", "name"), [("up", "ragged"), ("down", "rgb"), ("up", "rgb"), ("down", "logit")])
+@pytest.mark.parametrize(
+    ("kind", "name"), [("up", "ragged"), ("down", "rgb"), ("up", "rgb"), ("down", "logit")]
+)
 def test_each_tail_fused_and_after_the_library(kind, name, tail, kernel_device, kernel_dtype):
     job = Pass(kind, GEOMETRIES[name], 4, kernel_dtype, tail, groups=2)
     for tile in (candidates(job, chip_of(kernel_device))[0], None):
@@ -76,7 +78,16 @@ def test_several_tiles_in_every_direction(kind, kernel, swap, kernel_device, ker
 def test_random_geometries(seed, kernel_device):
     pick = random.Random(seed).choice
     size, stride = pick([1, 2, 3, 4, 5]), pick([1, 2, 2, 3])
-    g = Geometry(pick(range(5, 12)), pick(range(5, 12)), pick([1, 3, 4, 9, 16]), pick([1, 5, 16, 18]), size, size, stride, pick(range(size)))
+    g = Geometry(
+        pick(range(5, 12)),
+        pick(range(5, 12)),
+        pick([1, 3, 4, 9, 16]),
+        pick([1, 5, 16, 18]),
+        size,
+        size,
+        stride,
+        pick(range(size)),
+    )
     for kind in ("down", "up", "weight"):
         job = Pass(kind, g, pick([1, 2, 5]), torch.float16)
         check(job, candidates(job, chip_of(kernel_device))[0], kernel_device)

@@ -34,7 +34,10 @@ def assert_same(a, b):
 def assert_follows(found, truth, start, tolerance):
     """Each kind of state has moved as the truth did."""
     for kind in ("g.master", "d.master", "g.average", "g.buffer", "d.buffer", "metrics"):
-        a, b, zero = (torch.cat([t.flatten() for n, t in s.items() if n.startswith(kind)]) for s in (found, truth, start))
+        a, b, zero = (
+            torch.cat([t.flatten() for n, t in s.items() if n.startswith(kind)])
+            for s in (found, truth, start)
+        )
         assert (a - b).norm() < tolerance * (b - zero).norm(), kind
 
 
@@ -63,7 +66,9 @@ def test_the_callers_random_numbers_are_left_alone():
 @pytest.mark.triton
 def test_a_run_through_the_kernels_follows_the_reference(kernel_device, kernel_dtype):
     precision = {dtype: name for name, dtype in plan_module.DTYPES.items()}[kernel_dtype]
-    fused, plain = (make(kernel_device, precision=precision, kernels=kernels) for kernels in ("triton", "torch"))
+    fused, plain = (
+        make(kernel_device, precision=precision, kernels=kernels) for kernels in ("triton", "torch")
+    )
     start = plain.state()
     assert_follows(after(fused, 5), after(plain, 5), start, 1e-3 if precision == "fp32" else 0.3)
 
@@ -86,7 +91,9 @@ def test_a_wrong_compiled_step_is_caught(monkeypatch):
 
 
 def test_a_plan_is_reused_only_on_its_hardware():
-    stored = replace(make().plan, precision="fp16", verdicts={"up": race.Verdict(Tile("tma", 64, 64, 64), 1.0, 2.0)})
+    stored = replace(
+        make().plan, precision="fp16", verdicts={"up": race.Verdict(Tile("tma", 64, 64, 64), 1.0, 2.0)}
+    )
     assert Plan.from_json(stored.to_json()) == stored
     assert make(stored=stored).plan == stored
     assert make(stored=replace(stored, hardware="another")).plan == make().plan
@@ -128,7 +135,14 @@ def test_replay_is_the_eager_step_and_resumes_exactly(kernels):
 
 @pytest.mark.gpu
 def test_the_full_size_step_has_no_race_between_streams():
-    settings = {"size": (64, 64), "width": 64, "latent": 100, "batch": 32, "kernels": "triton", "deterministic": True}
+    settings = {
+        "size": (64, 64),
+        "width": 64,
+        "latent": 100,
+        "batch": 32,
+        "kernels": "triton",
+        "deterministic": True,
+    }
     learner = make("cuda", **settings)
     start, first = learner.state(), after(learner, 200)
     learner.load(start)
@@ -138,7 +152,9 @@ def test_the_full_size_step_has_no_race_between_streams():
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_the_compiled_step_is_one_graph_launch(precision):
-    compiled, eager = (make("cuda", compile=flag, precision=precision, kernels="triton") for flag in (True, False))
+    compiled, eager = (
+        make("cuda", compile=flag, precision=precision, kernels="triton") for flag in (True, False)
+    )
     start = eager.state()
     assert_follows(after(compiled, 5), after(eager, 5), start, 0.3)
     with torch.profiler.profile() as profiler:

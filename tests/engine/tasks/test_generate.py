@@ -43,10 +43,14 @@ def test_a_dcgan_2015_step_is_the_plain_pytorch_step(level, float64):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("kernels", ["torch", "cpu", "triton"])
 def test_the_step_reads_nothing_back_and_draws_nothing(kernels, dtype):
-    graph = trace(workload.task(workload.config(**TINY), "meta", dtype, kernels).step)  # meta has no values to read
+    graph = trace(
+        workload.task(workload.config(**TINY), "meta", dtype, kernels).step
+    )  # meta has no values to read
     ops = [node.target for node in graph.graph.nodes if isinstance(node.target, torch._ops.OpOverload)]
     names = [op.name() for op in ops]
-    assert names.count("ganforge::adam") == 2 and names.count("ganforge::chain_backward") == 3 * (kernels == "triton")
+    assert names.count("ganforge::adam") == 2 and names.count("ganforge::chain_backward") == 3 * (
+        kernels == "triton"
+    )
     assert "aten::_local_scalar_dense" not in names
     assert not any(torch.Tag.nondeterministic_seeded in op.tags for op in ops)
 
@@ -54,7 +58,9 @@ def test_the_step_reads_nothing_back_and_draws_nothing(kernels, dtype):
 @pytest.mark.parametrize("kernels", ["torch", "cpu", pytest.param("triton", marks=pytest.mark.triton)])
 def test_the_step_compiles_as_one_graph(kernels, kernel_device):
     dtype, graphs = torch.float16 if kernels == "triton" else torch.float32, []
-    eager, task = (workload.task(workload.config(**TINY | {"batch": 2}), kernel_device, dtype, kernels) for _ in "ab")
+    eager, task = (
+        workload.task(workload.config(**TINY | {"batch": 2}), kernel_device, dtype, kernels) for _ in "ab"
+    )
 
     def backend(graph, inputs):
         graphs.append(graph)
@@ -73,7 +79,9 @@ def test_the_step_compiles_as_one_graph(kernels, kernel_device):
 def test_no_gradient_is_wasted():
     from bench.ceiling import step_flops
 
-    large, thin, latent, logit = (2 * 128 * n for n in (16 * 16 * 128 * 1024, 32 * 32 * 64 * 48, 100 * 8192, 8192))
+    large, thin, latent, logit = (
+        2 * 128 * n for n in (16 * 16 * 128 * 1024, 32 * 32 * 64 * 48, 100 * 8192, 8192)
+    )
     assert step_flops(workload.config()) == 33 * large + 9 * thin + 2 * latent + 8 * logit
 
 
