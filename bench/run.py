@@ -168,9 +168,7 @@ def main(argv: list[str]) -> None:
     summarise(rows, config.batch, flops / peak)
     versions = {name: version(name) for name in ["ganforge", "torch", *["triton"] * INSTALLED]}
     print(f"dcgan-2015, {options.size} px, batch {config.batch}: {flops / 1e9:.0f} GFLOP a step")
-    print(
-        f"{hardware(device)}; {usable_cores()} threads; {precision}, measured peak {peak / 1e12:.3g} TFLOP/s\n"
-    )
+    print(f"{hardware(device)}; {usable_cores()} threads; {precision} peak {peak / 1e12:.3g} TFLOP/s\n")
     show(rows)
     report = {"hardware": hardware(device), "versions": versions, "precision": precision, "step_flops": flops}
     report |= {"peak_flops": peak, "arguments": argv, "rows": rows}

@@ -1,4 +1,4 @@
-"""The same networks, data and update rule on stock PyTorch, from the well-known example to its fastest form."""
+"""The same networks, data and update rule on stock PyTorch, from the example to its fastest form."""
 
 import copy
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Times a wide range of tiles on each pass of a network, to find the ones that `kernels/tiles.py` should offer."""
+"""Times a wide range of tiles on each pass of a network, to guide `kernels/tiles.py`."""
 
 import argparse
 import itertools

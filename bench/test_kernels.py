@@ -1,4 +1,6 @@
-"""Per-kernel benchmarks on a GPU, beside stock PyTorch: `pytest bench/test_kernels.py --benchmark-group-by=func,param:case`.
+"""Per-kernel benchmarks on a GPU, beside stock PyTorch.
+
+    pytest bench/test_kernels.py --benchmark-group-by=func,param:case
 
 A timed call is one graph replay of REPEATS launches, so milliseconds in the table are microseconds a launch.
 """
@@ -29,7 +31,12 @@ LAYERS = [(64, 3, 64), (32, 64, 128), (16, 128, 256), (8, 256, 512)]  # of dcgan
 def replay(benchmark: Any, work: Callable[[], object]) -> None:
     with torch.backends.cudnn.flags(enabled=True, benchmark=True):
         graph = capture(work, REPEATS)
-    benchmark.pedantic(lambda: (graph.replay(), torch.cuda.synchronize()), rounds=3, warmup_rounds=1)
+
+    def timed() -> None:
+        graph.replay()
+        torch.cuda.synchronize()
+
+    benchmark.pedantic(timed, rounds=3, warmup_rounds=1)
 
 
 @both_ways

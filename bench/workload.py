@@ -1,5 +1,6 @@
 """The job that benchmarks and checks share: `dcgan-2015` on seeded random images."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from ganforge.tasks.generate import Generate
 
 
 def config(**changes: Any) -> Config:
-    return Config(**{"size": (64, 64), "channels": 3, "batch": 128} | changes)
+    return replace(Config(size=(64, 64), channels=3, batch=128), **changes)
 
 
 def batches(settings: Config, device: str | torch.device) -> ResidentBatches:

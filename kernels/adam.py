@@ -96,7 +96,7 @@ def adam(
     grads: list[Tensor], weights: list[Tensor], state: Tensor, step: Tensor, lr: Tensor,
     rate: Tensor | None, scale: Tensor | None, beta1: float, beta2: float, triton: bool,
 ) -> None:  # fmt: skip
-    """`step` counts this update. `scale` divides the gradients; 0 says that they overflowed, and skips them."""
+    """`step` counts this update. `scale` divides the gradients; 0 skips them, as having overflowed."""
     if not triton:
         return reference(grads, weights, state, step, lr, rate, scale, beta1, beta2)
     logs = [math.log(max(beta, 1e-30)) for beta in (beta1, beta2)]

@@ -32,20 +32,20 @@ def reference(job: Pass, x: Tensor, weight: Tensor) -> Tensor:
     return y.permute(0, 2, 3, 1).contiguous()
 
 
-def box(pixels: int, height: int, width: int) -> tuple[int, int, int] | None:
-    """(images, rows, columns) of the box that each aligned run of `pixels` fills, if there is one."""
+def box(pixels: int, height: int, width: int) -> tuple[int, ...]:
+    """(images, rows, columns) of the box that each aligned run of `pixels` fills; empty if it fills none."""
     if width % pixels == 0:
         return 1, 1, pixels
     if pixels % width == 0 and height % (pixels // width) == 0:
         return 1, pixels // width, width
-    return (pixels // (height * width), height, width) if pixels % (height * width) == 0 else None
+    return (pixels // (height * width), height, width) if pixels % (height * width) == 0 else ()
 
 
 def describe_large(x: Tensor, g: Geometry, pixels: int, channels: int) -> TensorDescriptor:
     """The large map as [N, H / st, st, W / st, st C], in which one strided tap is a dense box."""
-    images, rows, columns = box(pixels, g.P, g.Q) or ()
+    *outer, columns = box(pixels, g.P, g.Q)
     view = x.view(len(x), g.H // g.stride, g.stride, g.W // g.stride, g.stride * g.C)
-    return TensorDescriptor.from_tensor(view, [images, rows, 1, columns, channels])
+    return TensorDescriptor.from_tensor(view, [*outer, 1, columns, channels])
 
 
 @jit
@@ -151,7 +151,7 @@ def run(job: Pass, tile: Tile, x: Tensor, weight: Tensor, to: Outputs) -> Tensor
     whole = images * rows * columns % tile.m == 0 and not (up and (g.H % g.stride or g.W % g.stride))
     if tile.kernel == "tma":
         if up:
-            x = TensorDescriptor.from_tensor(x, [*(box(tile.m, rows, columns) or ()), tile.k])
+            x = TensorDescriptor.from_tensor(x, [*box(tile.m, rows, columns), tile.k])
         else:
             x = describe_large(x, g, tile.m, tile.k)
         weight = TensorDescriptor.from_tensor(weight.flatten(1), [tile.k, tile.n] if up else [tile.n, tile.k])

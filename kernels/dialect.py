@@ -2,14 +2,12 @@
 
 import importlib.util
 import os
-from typing import Any
 
 __all__ = ["INSTALLED", "INTERPRETED", "TensorDescriptor", "gdc_wait", "jit", "tl", "triton"]
 
 INSTALLED = importlib.util.find_spec("triton") is not None
 INTERPRETED = INSTALLED and os.environ.get("TRITON_INTERPRET") == "1"
 
-jit: Any
 if INSTALLED:
     import triton
     import triton.language as tl

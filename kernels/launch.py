@@ -34,7 +34,7 @@ _compiling: tuple[Chip, list[Any]] | None = None
 
 @functools.cache
 def _cuda_chip(device: torch.device) -> Chip:
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     return Chip(gpu.major * 10 + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
 
 

@@ -33,9 +33,8 @@ class Verdict:
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> Self:
-        return cls(
-            **fields | {"tile": fields["tile"] and Tile(**fields["tile"]), "faults": tuple(fields["faults"])}
-        )
+        tile = fields["tile"] and Tile(**fields["tile"])
+        return cls(tile, fields["triton_us"], fields["cudnn_us"], tuple(fields["faults"]))
 
 
 @functools.cache
@@ -84,7 +83,7 @@ def expected(
 def error(
     job: Pass, tile: Tile | None, a: Tensor, b: Tensor, to: Outputs, truth: tuple[Tensor, Tensor | None]
 ) -> float:
-    """Relative error of the stored tensor or of the sums, whichever is worse. Anything unwritten gives NaN."""
+    """Relative error of the stored tensor or of the sums, whichever is worse. A missed store gives NaN."""
     (out, sums), _ = truth, to.out.fill_(math.nan)
     partial = passes.run_with(job, tile, a, b, to)
     size = out.norm().clamp(min=1e-30)
@@ -122,7 +121,7 @@ def precompile(entries: Iterable[tuple[Pass, Tile | None]], device: torch.device
 def measure(
     job: Pass, tiles: Iterable[Tile], device: torch.device
 ) -> tuple[dict[Tile | None, float], list[str]]:
-    """Microseconds of cuDNN and of each sound tile, and the others' faults. Twice cuDNN's error is allowed."""
+    """Microseconds of cuDNN and of each sound tile, and the others' faults. A tile may err twice as much."""
     operands = example(job, device)
     truth = expected(job, *operands, torch.float32)
     allowed = 2 * max(error(job, None, *operands, truth), torch.finfo(job.dtype).eps / 4)

@@ -112,14 +112,22 @@ def run(job: Pass, tile: Tile, x: Tensor, weight: Tensor, to: Outputs) -> Tensor
     g, images = job.g, job.batch // job.groups
     tiles = cdiv(images * g.P * g.Q, tile.m)
     pointers = to.pointers(job.tail, job.groups, tiles)
-    tensors, constants = (x.device, x, weight, pointers), (g, job.tail, tile)
+    tensors, constants = (x, weight, pointers), (g, job.tail, tile)
     options = {"num_warps": tile.warps, "num_stages": tile.stages}
     if tile.kernel == "head":
-        launch(_head, (job.batch, g.K), *tensors, *constants, **options)
+        launch(_head, (job.batch, g.K), x.device, *tensors, *constants, **options)
     elif job.kind == "down":
-        launch(_thin_down, (tiles, cdiv(g.K, tile.n), job.groups), *tensors, images, *constants, **options)
+        launch(
+            _thin_down,
+            (tiles, cdiv(g.K, tile.n), job.groups),
+            x.device,
+            *tensors,
+            images,
+            *constants,
+            **options,
+        )
     else:
         rows, columns = cdiv(g.H + g.pad, g.stride), cdiv(g.W + g.pad, g.stride)
         grid = (cdiv(job.batch * rows * columns, tile.m),)
-        launch(_thin_up, grid, *tensors, job.batch, *constants, rows, columns, **options)
+        launch(_thin_up, grid, x.device, *tensors, job.batch, *constants, rows, columns, **options)
     return pointers[0]

@@ -20,7 +20,7 @@ def fits_boxes(job: Pass, tile: Tile) -> bool:
         "weight": (tile.k, tile.n, tile.m),
     }[job.kind]
     strided = job.kind == "up" or g.H % g.stride == g.W % g.stride == 0
-    return strided and g.C % c == g.K % k == 0 and box(pixels, rows, columns) is not None
+    return strided and g.C % c == g.K % k == 0 and bool(box(pixels, rows, columns))
 
 
 def product(job: Pass) -> tuple[int, int, int]:

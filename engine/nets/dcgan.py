@@ -45,7 +45,7 @@ class Generator(nn.Module):
 
 
 class Discriminator(nn.Module):
-    """images: [N, C, H, W] -> logits: [N]. Each of `groups` equal runs of the batch has its own BN statistics."""
+    """images: [N, C, H, W] -> logits: [N]. Each of the batch's `groups` has its own BN statistics."""
 
     def __init__(self, config: Config) -> None:
         super().__init__()

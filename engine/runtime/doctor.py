@@ -1,9 +1,8 @@
 """Which fast paths work here, and why not."""
 
-import importlib.util
-
 import torch
 
+from ganforge.data.dataset import has_dali
 from ganforge.kernels import race
 from ganforge.kernels.launch import chip_of
 from ganforge.kernels.shapes import Geometry, Pass, Tail
@@ -38,7 +37,7 @@ def findings(device: str | None = None) -> list[tuple[str, bool, str]]:
     no_gpu = "no GPU or driver was found" if torch.version.cuda else "this PyTorch was built without CUDA"
     no_gpu = "the CPU was asked for" if torch.cuda.is_available() else no_gpu
     no_kernels, no_compile = kernels_obstacle(chosen, precision) if cuda else no_gpu, compile_obstacle(chosen)
-    dali = bool(importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali"))
+    dali = has_dali()
     return [
         ("Device", True, f"{hardware(chosen)}, {usable_cores()} threads"),
         ("CUDA graph", cuda, "each step is one replay" if cuda else no_gpu),

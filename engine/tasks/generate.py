@@ -75,7 +75,7 @@ class Generate:
 
     @torch.no_grad()
     def generator(self) -> nn.Module:
-        """The model to ship, in fp32. Training's BN statistics belong to other weights, so it gets its own."""
+        """The model to ship, in fp32. Training's BN statistics describe other weights, so it gets its own."""
         with torch.device("meta"):
             net = Generator(self.config)
         net.to_empty(device=self.device)
