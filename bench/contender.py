@@ -47,7 +47,10 @@ class _Worker:
                 name: list(task.optimizers[name].row("m").values()) for name in "dg"
             }
         flat = {name: torch.cat([t.flatten() for t in each]).cpu().numpy() for name, each in first.items()}
-        return {"seconds": seconds, "first": flat, "plan": plan}
+        if self.device.type == "cuda":  # what cuDNN's search and the race took is not training's
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+        return {"warm_seconds": seconds, "first": flat, "plan": plan}
 
     def time(self, steps: int) -> float:
         """Seconds a step. An untimed step comes first, since another process has had the caches."""
@@ -59,7 +62,7 @@ class _Worker:
 
     def peak_bytes(self) -> int:
         if self.device.type == "cuda":
-            return torch.cuda.max_memory_allocated()
+            return torch.cuda.max_memory_reserved()  # a graph's pool counts only as reserved
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 

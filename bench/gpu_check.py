@@ -28,7 +28,21 @@ def stages(out: Path) -> dict[str, tuple[int, list[str]]]:
         "bfloat16 and (running or float64)",
     ]
     return {
-        "tests": (200, [PYTHON, "-m", "pytest", "-q", "--tb=short", "-n", "auto", "-m", "gpu or triton"]),
+        "tests": (
+            200,
+            [
+                PYTHON,
+                "-m",
+                "pytest",
+                "-q",
+                "--tb=short",
+                "-n",
+                "auto",
+                "--maxprocesses=12",
+                "-m",
+                "gpu or triton",
+            ],
+        ),
         "sanitizer": (100, [*memcheck, PYTHON, "-m", "pytest", "-q", *tiny]),
         "bench": (300, [PYTHON, "bench/run.py", "--device", "cuda", "--out", str(out / "bench.json")]),
         "profile": (100, [PYTHON, "-m", "bench.profile_step"]),

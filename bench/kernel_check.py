@@ -5,7 +5,6 @@ A binary must fit the chip's shared memory and spill no registers, and a large s
 
 import argparse
 import itertools
-import os
 import re
 import subprocess
 import sys
@@ -20,6 +19,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from bench import workload
+from ganforge.data.limits import cpu_count
 from ganforge.kernels import passes
 from ganforge.kernels.launch import CHIPS, Chip, compile_only
 from ganforge.kernels.race import example
@@ -97,7 +97,7 @@ def main() -> int:
     parser.add_argument("--tiles", type=int, default=3, help="candidates to build for each pass")
     options, failed = parser.parse_args(), False
     cases = list(itertools.product(options.chips, options.precisions, [options.tiles]))
-    with ProcessPoolExecutor(min(len(cases), os.cpu_count() or 1), get_context("spawn")) as pool:
+    with ProcessPoolExecutor(min(len(cases), cpu_count()), get_context("spawn")) as pool:
         for (chip, precision, _), (count, found) in zip(
             cases, pool.map(check, *zip(*cases, strict=True)), strict=True
         ):

@@ -23,9 +23,10 @@ from bench.contender import Contender
 from bench.stock import Level
 from ganforge.config import Config
 from ganforge.kernels.dialect import INSTALLED
-from ganforge.runtime.checks import TOLERANCE
 from ganforge.runtime.plan import DTYPES, choose_device, hardware, native_precision, usable_cores
 
+TURN_SECONDS = 0.25
+PARITY = {"losses": 0.02, "d": 0.15, "g": 0.3}  # relative; bf16 rounding flips some ReLUs in the gradients
 EAGER, OURS = "eager fp32", "ganforge"
 COLD = ("+ compile", OURS)  # these fill the compile caches that all later rows find warm
 
@@ -48,6 +49,20 @@ def line_up(config: Config, cuda: bool, mode: str) -> dict[str, tuple[Level | No
     return rows | {name: (None, replace(config, **each)) for name, each in changes.items()}
 
 
+def begin(warm: Contender, cold: Contender | None, truth: dict[str, np.ndarray] | None) -> dict[str, Any]:
+    """Starts a contender, and compares its first step with the eager one."""
+    row: dict[str, Any] = {"cold_seconds": None, "times": []}
+    if cold:
+        row["cold_seconds"] = cold.ask("start")["warm_seconds"]
+        cold.close()
+    row |= warm.ask("start")
+    pairs = {key: (found, (truth or row["first"])[key]) for key, found in row["first"].items()}
+    row["parity"] = {key: float(np.linalg.norm(a - b) / np.linalg.norm(b)) for key, (a, b) in pairs.items()}
+    if not all(difference <= PARITY[key] for key, difference in row["parity"].items()):
+        raise ArithmeticError(f"its first step differs from the eager one: {row['parity']}")
+    return row | {"guess": warm.ask("time", 2)}
+
+
 def measure(
     entries: dict[str, tuple[Level | None, Config]], device: str, rounds: int
 ) -> dict[str, dict[str, Any]]:
@@ -59,35 +74,28 @@ def measure(
             contender = Contender(f"{scratch}/{'stock' if level else 'ours'}", level, config, device)
             return stack.enter_context(contextlib.closing(contender))
 
-        cold, warm = (
-            {name: enter(name) for name in COLD if name in entries},
-            {name: enter(name) for name in entries},
-        )
+        cold = {name: enter(name) for name in COLD if name in entries}
+        warm = {name: enter(name) for name in entries}
         for contender in (*cold.values(), *warm.values()):
             contender.await_imports()
         for name, contender in warm.items():
-            print(f"starting {name.strip()}", file=sys.stderr)
-            row = rows[name] = {"stock": entries[name][0] is not None, "cold_seconds": None, "times": []}
-            if name in cold:
-                row["cold_seconds"] = cold[name].ask("start")["seconds"]
-                cold[name].close()
-            started = contender.ask("start")
-            if name == EAGER:
-                truth = started["first"]
-            row["parity"] = {
-                k: float(np.linalg.norm(v - truth[k]) / np.linalg.norm(truth[k]))
-                for k, v in started["first"].items()
-            }
-            if not all(difference <= TOLERANCE for difference in row["parity"].values()):
-                raise SystemExit(f"{name.strip()} does not compute the eager step: {row['parity']}")
-            row["warm_seconds"] = None if name.startswith(" ") else started["seconds"]
-            row["plan"] = started["plan"]
-            row["steps"] = max(2, round(0.25 / contender.ask("time", 1)))
+            try:
+                row = begin(contender, cold.get(name), rows[EAGER]["first"] if rows else None)
+            except (EOFError, ArithmeticError) as fault:  # a process that dies has printed its traceback
+                print(f"{name.strip()} is left out: {fault!r}", file=sys.stderr)
+                if name in (EAGER, OURS):
+                    raise
+                continue
+            rows[name] = row | {"stock": entries[name][0] is not None}
+            if name.startswith(" "):  # a variant finds the caches part full
+                rows[name]["warm_seconds"] = None
+            print(f"{name.strip()}: ready, near {row['guess'] * 1000:.3g} ms a step", file=sys.stderr)
         for _ in range(rounds):
-            for name, contender in warm.items():
-                rows[name]["times"].append(contender.ask("time", rows[name]["steps"]))
-        for name, contender in warm.items():
-            rows[name]["peak_bytes"] = contender.ask("peak_bytes")
+            for name, row in rows.items():
+                row["times"].append(warm[name].ask("time", max(2, round(TURN_SECONDS / row["guess"]))))
+        for name, row in rows.items():
+            row["peak_bytes"] = warm[name].ask("peak_bytes")
+            del row["first"], row["guess"]
     return rows
 
 
@@ -147,7 +155,8 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--size", type=int, default=64, help="4 to 7 times a power of two")
     parser.add_argument("--channels", type=int, default=3)
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--stock-mode", default="default", help="torch.compile's mode for the baseline")
+    modes = ["default", "max-autotune-no-cudagraphs"]
+    parser.add_argument("--stock-mode", default=modes[0], choices=modes, help="of the baseline's compiler")
     parser.add_argument(
         "--skip", nargs="+", default=[], metavar="TEXT", help="leave out rows with this in their name"
     )
@@ -174,6 +183,8 @@ def main(argv: list[str]) -> None:
     report |= {"peak_flops": peak, "arguments": argv, "rows": rows}
     options.out.parent.mkdir(parents=True, exist_ok=True)
     options.out.write_text(json.dumps(report, indent=1, default=asdict))
+    if len(rows) < len(entries):
+        sys.exit(f"left out: {', '.join(entries.keys() - rows.keys())}")
 
 
 if __name__ == "__main__":

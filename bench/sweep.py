@@ -3,7 +3,6 @@
 import argparse
 import itertools
 import json
-import os
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, replace
 from multiprocessing import get_context
@@ -12,6 +11,7 @@ from pathlib import Path
 import torch
 
 from bench import workload
+from ganforge.data.limits import cpu_count
 from ganforge.kernels import race
 from ganforge.kernels.launch import Chip, cdiv, chip_of
 from ganforge.kernels.shapes import Pass, Tile
@@ -81,7 +81,7 @@ def main() -> None:
     settings = workload.config(batch=options.batch, size=(options.size, options.size))
     jobs = race.passes_of(workload.task(settings, DEVICE, torch.bfloat16, "triton").step, DEVICE)
     tiles = {job: variants(job, chip_of(DEVICE)) for job in jobs}
-    entries, workers = [(job, tile) for job in jobs for tile in tiles[job]], os.cpu_count() or 1
+    entries, workers = [(job, tile) for job in jobs for tile in tiles[job]], min(16, cpu_count())
     with ProcessPoolExecutor(workers, get_context("spawn")) as pool:
         list(pool.map(build, [entries[start : start + 4] for start in range(0, len(entries), 4)]))
     report = {}

@@ -52,6 +52,12 @@ def reference(
 
 
 @jit
+def _filled(x: tl.tensor) -> tl.tensor:
+    """1 - exp(x), by its series where the difference would cancel."""
+    return tl.where(x > -0.02, -x * (1 + x / 2 + x * x / 6), 1 - tl.exp(x))
+
+
+@jit
 def _adam(
     grads: tl.tuple, weights: tl.tuple, state: tl.tensor, step: tl.tensor, lr: tl.tensor,
     rate: tl.tensor, scale: tl.tensor, LOG1: tl.constexpr, LOG2: tl.constexpr,
@@ -74,7 +80,7 @@ def _adam(
         t = tl.load(step)
         m += (1 - BETA1) * (g - m)
         v += (1 - BETA2) * (g * g - v)
-        master -= tl.load(lr) / (1 - tl.exp(t * LOG1)) * m / (tl.sqrt(v / (1 - tl.exp(t * LOG2))) + EPS)
+        master -= tl.load(lr) / _filled(t * LOG1) * m / (tl.sqrt(v / _filled(t * LOG2)) + EPS)
         tl.store(state + at, master)
         tl.store(state + row + at, m)
         tl.store(state + 2 * row + at, v)

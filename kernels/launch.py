@@ -80,8 +80,13 @@ def compile_in_parallel(device: torch.device) -> Iterator[None]:
             return (binary.result() if isinstance(binary, triton.FutureKernel) else binary).run
         return None
 
+    # Triton's mode holds for one thread, so a backward pass must stay on this one.
     with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
-        with triton.AsyncCompileMode(pool, ignore_errors=True), compile_only(chip_of(device)) as binaries:
+        with (
+            triton.AsyncCompileMode(pool, ignore_errors=True),
+            compile_only(chip_of(device)) as binaries,
+            torch.autograd.set_multithreading_enabled(False),
+        ):
             yield
         pool.map(load, set(binaries))  # which builds each launcher with the C compiler
 

@@ -152,7 +152,7 @@ def _run(kernel: Any, partial: Tensor, y: Tensor, *arguments: Any) -> None:
     m = min(KNOBS["cells"] // n, 512)
     grid = (1 + cdiv(rows, m), cdiv(channels, n), groups)
     sizes = (tiles, rows, channels, power_of_two(tiles), m, n)
-    launch(kernel, grid, y.device, y, *arguments, partial, *sizes, num_warps=KNOBS["nwarps"])
+    launch(kernel, grid, y.device, y, *arguments, partial, *sizes, num_warps=KNOBS["nwarps"], maxnreg=168)
 
 
 def forward(

@@ -133,6 +133,8 @@ def measure(
                 times[tile] = microseconds(functools.partial(passes.run_with, job, tile, *operands))
             else:
                 faults.append(f"{tile}: error {found:.1e}, over the {allowed:.1e} allowed")
+        except torch.OutOfMemoryError:
+            raise
         except (triton.TritonError, RuntimeError) as fault:
             faults.append(f"{tile}: {str(fault).strip().splitlines()[-1]}")
     torch.cuda.empty_cache()  # each graph had a memory pool of its own

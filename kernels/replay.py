@@ -18,7 +18,7 @@ def capture(
 ) -> torch.cuda.CUDAGraph:
     """Really runs `work` once, to warm up, and then records it. It may draw from `rng`."""
     graph, stream = torch.cuda.CUDAGraph(), _stream(torch.cuda.current_device())
-    if rng is not None:
+    if rng is not None and torch.__version__ < "2.14":  # later releases notice it themselves
         graph.register_generator_state(rng)
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):

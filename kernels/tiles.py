@@ -51,7 +51,7 @@ def candidates(job: Pass, chip: Chip) -> list[Tile]:
         return thin
     (m, n, k), weight, hopper = product(job), job.kind == "weight", chip.capability == 90
     tiles: dict[Tile, int] = {}
-    for most_m, most_n, warps in ((128, 128, 8), (128, 64, 4), (64, 64, 4), (64, 32, 4)):
+    for most_m, most_n, warps in ((128, 128, 8), (128, 64, 4), (64, 64, 4)):
         tile = Tile("gather", _fit(m, most_m), _fit(n, most_n), _fit(k, 64), warps, 4 if hopper else 3)
         programs = cdiv(m, tile.m) * cdiv(n, tile.n) * job.grid[0] * job.groups
         if weight:
@@ -59,4 +59,4 @@ def candidates(job: Pass, chip: Chip) -> list[Tile]:
         if chip.capability >= 90 and fits_boxes(job, tile):
             tile = replace(tile, kernel="tma")
         tiles[replace(tile, swap=hopper and not weight and tile.n >= 64)] = programs * tile.splits
-    return sorted(tiles, key=lambda tile: -min(tiles[tile], 0.9 * chip.processors))[:3]
+    return sorted(tiles, key=lambda tile: -min(tiles[tile], 0.9 * chip.processors))

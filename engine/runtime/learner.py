@@ -81,13 +81,17 @@ class Learner:
     def _plain_step(self) -> dict[str, Tensor]:
         """Taken first, so that its memory is free again before the real step needs any."""
         plain = Generate(self.config, self.batches, self.task.dtype, "torch")
-        with self._backend(), torch.backends.cudnn.flags(enabled=True, benchmark=False):
+        # cuDNN caches its choices by `deterministic` but not by `benchmark`: keep these untimed ones apart.
+        with self._backend(), torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True):
             return probe(plain, self._drawing(plain, plain.step))
 
     def _race(self) -> None:
         forced = self.config.kernels == "triton"
-        with self._backend():
-            verdicts = cached_race(passes_of(self._run, self.device), self.device, forced)
+        try:
+            with self._backend():
+                verdicts = cached_race(passes_of(self._run, self.device), self.device, forced)
+        except torch.OutOfMemoryError:  # its fp32 references need more than training does
+            raise RuntimeError("too little memory to check the kernels") from None
         faults = [f"left out of {name}: {fault}" for name, each in verdicts.items() for fault in each.faults]
         if faults and forced:
             raise RuntimeError(faults[0])
@@ -106,6 +110,8 @@ class Learner:
             raise UserError(
                 f"the path set by compile= or kernels= failed: {why}. Leave the setting out"
             ) from fault
+        if plan.graph:
+            return replace(plan, graph=False, notes=(*plan.notes, f"without a CUDA graph, after {why}"))
         raise fault
 
     @contextlib.contextmanager
@@ -118,6 +124,7 @@ class Learner:
             ),
             passes.choosing(lambda job: verdicts[str(job)].tile) if verdicts else contextlib.nullcontext(),
             torch.enable_grad(),
+            torch.autograd.set_multithreading_enabled(False),  # cuDNN's choices are kept for each thread
         ):
             yield
 

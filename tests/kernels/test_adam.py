@@ -17,16 +17,16 @@ def setup(device, dtype):
 
 
 @pytest.mark.parametrize("triton", [True, False])
-@pytest.mark.parametrize("beta1", [0.5, 0.0])
-def test_matches_float64_adam(triton, beta1, kernel_device, kernel_dtype):
+@pytest.mark.parametrize("betas", [(0.5, 0.999), (0.0, 0.999999)])
+def test_matches_float64_adam(triton, betas, kernel_device, kernel_dtype):
     weights, state, scalar = setup(kernel_device, kernel_dtype)
     truth = [weight.double() for weight in weights]
-    average, stock = [t.clone() for t in truth], torch.optim.Adam(truth, 0.01, (beta1, 0.999))
+    average, stock = [t.clone() for t in truth], torch.optim.Adam(truth, 0.01, betas)
     for step in range(1, 5):
         grads = [
             torch.randn(w.shape, device=w.device).to(w.dtype) for w in weights
         ]  # not in the weights' layout
-        adam(grads, weights, state, scalar(step), scalar(0.01), scalar(0.25), scalar(8), beta1, 0.999, triton)
+        adam(grads, weights, state, scalar(step), scalar(0.01), scalar(0.25), scalar(8), *betas, triton)
         for each, grad in zip(truth, grads, strict=True):
             each.grad = grad.double() / 8
         stock.step()

@@ -39,13 +39,13 @@ CASES = {
 def pair(make, device):
     """The module, forced onto the kernels, and its float64 twin."""
     torch.manual_seed(0)
-    fused = make().to(device)
+    fused = make()  # on the CPU, so that every device gets the same numbers
     with torch.no_grad():
         for tensor in fused.state_dict().values():
             if tensor.is_floating_point():
                 tensor += 0.3 * torch.rand_like(tensor) * (tensor.dim() == 1)
                 tensor.copy_(tensor.bfloat16())  # exact in every type
-    plain = copy.deepcopy(fused).double()
+    plain = copy.deepcopy(fused.to(device)).double()
     fused.kernels, plain.kernels = "triton", "torch"
     return fused, plain
 
