@@ -51,7 +51,8 @@ def candidates(job: Pass, chip: Chip) -> list[Tile]:
         return thin
     (m, n, k), weight, hopper = product(job), job.kind == "weight", chip.capability == 90
     tiles: dict[Tile, int] = {}
-    for most_m, most_n, warps in ((128, 128, 8), (128, 64, 4), (64, 64, 4)):
+    narrow = job.g.C % 8 or job.g.K % 8  # loads under 16 bytes need more addresses, so more threads
+    for most_m, most_n, warps in ((128, 128, 8), (128, 64, 8 if narrow else 4), (64, 64, 4)):
         tile = Tile("gather", _fit(m, most_m), _fit(n, most_n), _fit(k, 64), warps, 4 if hopper else 3)
         programs = cdiv(m, tile.m) * cdiv(n, tile.n) * job.grid[0] * job.groups
         if weight:
