@@ -26,7 +26,7 @@ from ganforge.kernels.dialect import INSTALLED
 from ganforge.runtime.plan import DTYPES, choose_device, hardware, native_precision, usable_cores
 
 TURN_SECONDS = 0.25
-PARITY = {"losses": 0.02, "d": 0.15, "g": 0.3}  # relative; bf16 rounding flips some ReLUs in the gradients
+PARITY = {"losses": 0.02, "d": 0.25, "g": 0.4}  # relative; bf16 rounding flips some ReLUs in the gradients
 EAGER, OURS = "eager fp32", "ganforge"
 COLD = ("+ compile", OURS)  # these fill the compile caches that all later rows find warm
 

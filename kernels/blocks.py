@@ -19,7 +19,7 @@ class ConvBlock(nn.Sequential):
 
     `kernels` chooses the path: "triton" is fused, and raises where it cannot run; "cpu" has the faster
     convolutions of `cpu.py`; "torch" is the layers themselves. "auto" is "triton" in bf16 or fp16 (autocast
-    counts) on a supported GPU, "cpu" for training on a CPU, and otherwise "torch".
+    counts) on a supported GPU, "cpu" for eager training on a CPU, and otherwise "torch".
     """
 
     kernels: Kernels = "auto"
@@ -121,7 +121,8 @@ def _run(blocks: Sequence[ConvBlock], x: Tensor, groups: int, kernels: Kernels) 
     if kernels == "triton" and why_not:
         raise RuntimeError(f"cannot run the Triton kernels: {why_not}")
     if kernels == "auto" and x.is_cpu:
-        kernels = "cpu" if blocks[0].training and x.dim() == 4 and x.numel() > 0 else "torch"
+        eager_training = blocks[0].training and not torch.compiler.is_compiling()
+        kernels = "cpu" if eager_training and x.dim() == 4 and x.numel() > 0 else "torch"
     elif kernels == "auto":
         kernels = "torch" if why_not or x.is_meta else "triton"
 

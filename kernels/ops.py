@@ -1,8 +1,9 @@
-"""The three convolution passes as one custom op, differentiable to any order, for gradient penalties."""
+"""The three convolution passes, differentiable to any order: for gradient penalties, and for CPUs."""
 
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from . import cpu, passes
@@ -14,68 +15,75 @@ from .tail import Outputs
 _OPERANDS = {"down": ("up", "weight"), "up": ("down", "weight"), "weight": ("up", "down")}
 
 
-def _job(kind: str, a: Tensor, geometry: list[int]) -> Pass:
-    return Pass(kind, Geometry(*geometry), a.shape[0], a.dtype)  # type: ignore[arg-type]
+def _job(kind: Any, a: Tensor, b: Tensor, geometry: list[int]) -> Pass:
+    job = Pass(kind, Geometry(*geometry), a.shape[0], a.dtype)
+    if (a.shape, b.shape) != job.shapes[:2] or a.dtype != b.dtype or min(job.g.P, job.g.Q) < 1:
+        raise ValueError(f"{job} takes {job.shapes[:2]} of one type, not {a.shape} and {b.shape}")
+    return job
 
 
 @torch.library.custom_op("ganforge::conv_pass", mutates_args=[])
-def conv_pass(kind: str, a: Tensor, b: Tensor, geometry: list[int], triton: bool) -> Tensor:
+def conv_pass(kind: str, a: Tensor, b: Tensor, geometry: list[int]) -> Tensor:
     """Operands and geometry are those of `shapes.py`."""
-    job = _job(kind, a, geometry)
-    if (a.shape, b.shape) != job.shapes[:2] or a.dtype != b.dtype:
-        raise ValueError(f"{job} takes {job.shapes[:2]} of one type, not {a.shape} and {b.shape}")
-    a, b = passes.aligned(a), passes.aligned(b)
-    if not triton:
-        return (cpu.run if a.is_cpu else passes.reference)(job, a, b).detach()  # an op may not return a view
+    job = _job(kind, a, b, geometry)
     to = Outputs(a.new_empty(job.shapes[2]))
-    passes.run(job, a, b, to)
+    passes.run(job, passes.aligned(a), passes.aligned(b), to)
     return to.out
 
 
 @conv_pass.register_fake
-def _(kind: str, a: Tensor, b: Tensor, geometry: list[int], triton: bool) -> Tensor:
-    return a.new_empty(_job(kind, a, geometry).shapes[2])
+def _(kind: str, a: Tensor, b: Tensor, geometry: list[int]) -> Tensor:
+    return a.new_empty(_job(kind, a, b, geometry).shapes[2])
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.kind, a, b, *ctx.rest = inputs
-    ctx.save_for_backward(a, b)
+class _Differentiable(torch.autograd.Function):
+    """The CPU's forms go round the custom op, whose dispatch costs as much as a small layer."""
 
+    @staticmethod
+    def forward(ctx: Any, kind: str, a: Tensor, b: Tensor, geometry: list[int], triton: bool) -> Tensor:
+        ctx.kind, ctx.rest = kind, (geometry, triton)
+        ctx.save_for_backward(a, b)
+        if triton:
+            return conv_pass(kind, a, b, geometry)
+        return cpu.run(_job(kind, a, b, geometry), a.contiguous(), b.contiguous()).detach()  # not a view
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    known = dict(zip(_OPERANDS[ctx.kind], ctx.saved_tensors, strict=True)) | {ctx.kind: grad}
-    grads = [
-        conv_pass(kind, *(known[name] for name in _OPERANDS[kind]), *ctx.rest) if needed else None
-        for kind, needed in zip(_OPERANDS[ctx.kind], ctx.needs_input_grad[1:3], strict=True)
-    ]
-    return None, *grads, None, None
-
-
-conv_pass.register_autograd(_backward, setup_context=_remember)
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        first, second = _OPERANDS[ctx.kind]
+        a, b = ctx.saved_tensors
+        known = {first: a, second: b, ctx.kind: grad}
+        grads = [
+            _Differentiable.apply(kind, *[known[name] for name in _OPERANDS[kind]], *ctx.rest)
+            if needed
+            else None
+            for kind, needed in ((first, ctx.needs_input_grad[1]), (second, ctx.needs_input_grad[2]))
+        ]
+        return None, *grads, None, None
 
 
 def convolve(
     x: Tensor, weight: Tensor, stride: int, padding: int, output_padding: int | None, triton: bool
 ) -> Tensor:
     """On [N, C, H, W] tensors, in the type of `x`. An `output_padding` makes it a transposed convolution."""
-    (k, c, r, s), size = weight.shape, list(x.shape[2:])
+    (k, c, r, s), (h, w) = weight.shape, x.shape[2:]
     if output_padding is not None:
-        size = [
-            (n - 1) * stride - 2 * padding + taps + output_padding
-            for n, taps in zip(size, (r, s), strict=True)
-        ]
+        h, w = ((n - 1) * stride - 2 * padding + taps + output_padding for n, taps in ((h, r), (w, s)))
     x, weight = x.permute(0, 2, 3, 1), weight.permute(0, 2, 3, 1).to(x.dtype)
-    kind = "down" if output_padding is None else "up"
-    return conv_pass(kind, x, weight, [*size, c, k, r, s, stride, padding], triton).permute(0, 3, 1, 2)
+    kind, geometry = "down" if output_padding is None else "up", [h, w, c, k, r, s, stride, padding]
+    return _Differentiable.apply(kind, x, weight, geometry, triton).permute(0, 3, 1, 2)
 
 
 def conv2d(x: Tensor, weight: Tensor, *, stride: int = 1, padding: int = 0) -> Tensor:
-    """As `torch.nn.functional.conv2d`, on the Triton kernels wherever they can run."""
-    return convolve(x, weight, stride, padding, None, not obstacle(x.device, x.dtype))
+    """As `torch.nn.functional.conv2d`, in the type of `x`, on the Triton kernels wherever they can run."""
+    if obstacle(x.device, x.dtype):
+        return F.conv2d(x, weight.to(x.dtype), None, stride, padding)
+    return convolve(x, weight, stride, padding, None, triton=True)
 
 
 def conv_transpose2d(
     x: Tensor, weight: Tensor, *, stride: int = 1, padding: int = 0, output_padding: int = 0
 ) -> Tensor:
-    """As `torch.nn.functional.conv_transpose2d`, on the Triton kernels wherever they can run."""
-    return convolve(x, weight, stride, padding, output_padding, not obstacle(x.device, x.dtype))
+    """The same for `torch.nn.functional.conv_transpose2d`."""
+    if obstacle(x.device, x.dtype):
+        return F.conv_transpose2d(x, weight.to(x.dtype), None, stride, padding, output_padding)
+    return convolve(x, weight, stride, padding, output_padding, triton=True)

@@ -17,9 +17,9 @@ from ganforge.tasks.generate import Generate
 
 from .plan import hardware
 
-# Relative. In bf16, rounding flips enough ReLUs to move a deep gradient by a tenth on any path. The race
-# checks each pass tightly; this is for faults of wiring, compiling and capture, which are gross.
-TOLERANCE = 0.4
+# Relative. On any path, bf16 rounding flips enough ReLUs to move G's gradients by a tenth at 64 px and a
+# quarter at 512 px. The race checks each pass tightly; faults of wiring, compiling and capture are gross.
+GRADIENT_TOLERANCE, TOLERANCE = 0.6, 0.05
 
 
 def cached_race(jobs: list[Pass], device: torch.device, forced: bool) -> dict[str, Verdict]:
@@ -53,7 +53,7 @@ def probe(task: Generate, run: Callable[[], object]) -> dict[str, Tensor]:
 def verify(found: dict[str, Tensor], plain: dict[str, Tensor]) -> None:
     for name, value in plain.items():
         difference = ((found[name] - value).norm() / value.norm().clamp(min=1e-30)).item()
-        if not difference <= TOLERANCE:
+        if not difference <= (GRADIENT_TOLERANCE if name.startswith("gradients") else TOLERANCE):
             raise RuntimeError(
                 f"the first step differs from plain PyTorch's by {difference:.0%} in its {name}"
             )

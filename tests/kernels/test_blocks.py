@@ -176,3 +176,14 @@ def test_bad_inputs_are_named(shape, message, kernel_device):
 def test_layers_that_would_be_computed_wrongly_are_refused(layers):
     with pytest.raises(ValueError, match="a block"):
         ConvBlock(*layers)
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_offsets_past_two_to_the_31(kernel_device):
+    if torch.cuda.mem_get_info()[0] < 12e9:
+        pytest.skip("needs 12 GB of free GPU memory")
+    fused, _ = pair(lambda: BlockChain(ConvTransposeBNReLU(16, 64), ConvBNLeakyReLU(64, 16)), kernel_device)
+    x = inputs((1, 16, 256, 256), kernel_device)
+    out = fused.eval()(x.expand(130, -1, -1, -1))  # the map between the blocks has 2.18e9 values
+    assert torch.equal(out[-1], out[0]) and out[-1].any()

@@ -27,9 +27,18 @@ def test_gradient_penalty_matches_float64(kernel_device, kernel_dtype):
 
 
 def test_op_keeps_its_contract(kernel_device):
-    x, weight = (
-        torch.randn(shape).to(kernel_device).half().requires_grad_() for shape in [(2, 4, 4, 8), (8, 2, 2, 8)]
-    )
-    torch.library.opcheck(conv_pass, ("down", x, weight, [4, 4, 8, 8, 2, 2, 2, 0], True))
+    x, weight = (torch.randn(shape).to(kernel_device).half() for shape in [(2, 4, 4, 8), (8, 2, 2, 8)])
+    torch.library.opcheck(conv_pass, ("down", x, weight, [4, 4, 8, 8, 2, 2, 2, 0]))
     with pytest.raises(ValueError, match="takes"):
-        conv_pass("down", x, weight, [4, 4, 16, 8, 2, 2, 2, 0], True)
+        conv_pass("down", x, weight, [4, 4, 16, 8, 2, 2, 2, 0])
+
+
+def test_compiles_without_a_break(kernel_device):
+    x, weight = (
+        torch.randn(s).to(kernel_device).half().requires_grad_() for s in [(2, 8, 4, 4), (8, 8, 2, 2)]
+    )
+    compiled = torch.compile(kernels.conv2d, fullgraph=True, backend="aot_eager")
+    grads = [
+        torch.autograd.grad(conv(x, weight).sin().sum(), (x, weight)) for conv in (compiled, kernels.conv2d)
+    ]
+    torch.testing.assert_close(*grads)
