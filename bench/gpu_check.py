@@ -18,34 +18,16 @@ PYTHON = sys.executable
 
 def stages(out: Path) -> dict[str, tuple[int, list[str]]]:
     """Each stage's limit in seconds, and its command."""
+    pytest = [PYTHON, "-m", "pytest", "-q", "--tb=short"]
     sanitizer = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
     # Without the caching allocator, each tensor is an allocation of its own, with borders to check.
     memcheck = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", sanitizer, "--error-exitcode=1"]
-    tiny = [
-        "tests/kernels/test_blocks.py",
-        "tests/kernels/test_adam.py",
-        "-k",
-        "bfloat16 and (running or float64)",
-    ]
+    tiny = ["tests/kernels", "-k", "bfloat16 and (running_statistics or float64_adam)"]
     return {
-        "tests": (
-            200,
-            [
-                PYTHON,
-                "-m",
-                "pytest",
-                "-q",
-                "--tb=short",
-                "-n",
-                "auto",
-                "--maxprocesses=12",
-                "-m",
-                "gpu or triton",
-            ],
-        ),
-        "sanitizer": (100, [*memcheck, PYTHON, "-m", "pytest", "-q", *tiny]),
+        "tests": (130, [*pytest, "-n", "auto", "--maxprocesses=12", "-m", "gpu or triton"]),
+        "sanitizer": (60, [*memcheck, *pytest, *tiny]),
         "bench": (300, [PYTHON, "bench/run.py", "--device", "cuda", "--out", str(out / "bench.json")]),
-        "profile": (100, [PYTHON, "-m", "bench.profile_step"]),
+        "profile": (70, [PYTHON, "-m", "bench.profile_step"]),
     }
 
 
@@ -54,31 +36,20 @@ def main() -> int:
     parser.add_argument("--out", type=Path, default=Path("reports/gpu"))
     parser.add_argument("--stages", nargs="+", choices=stages(Path()), default=list(stages(Path())))
     options = parser.parse_args()
-    if subprocess.run(
-        [PYTHON, "-c", "import sys, torch; sys.exit(not torch.cuda.is_available())"]
-    ).returncode:
+    if subprocess.call([PYTHON, "-c", "import sys, torch; sys.exit(not torch.cuda.is_available())"]):
         sys.exit("gpu-check needs an NVIDIA GPU that PyTorch can see")
     options.out.mkdir(parents=True, exist_ok=True)
-    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    os.environ.pop("TRITON_INTERPRET", None)
     report = {}
     for name in options.stages:
-        (limit, command), log, begun = (
-            stages(options.out)[name],
-            options.out / f"{name}.txt",
-            time.monotonic(),
-        )
+        limit, command = stages(options.out)[name]
+        log, begun = options.out / f"{name}.txt", time.monotonic()
         with log.open("w") as file:  # `timeout` ends the stage's own children too
-            code = subprocess.run(
-                ["timeout", str(limit), *command], stdout=file, stderr=file, env=env
-            ).returncode
+            code = subprocess.call(["timeout", str(limit), *command], stdout=file, stderr=file)
         report[name] = {"passed": code == 0, "exit_code": code, "seconds": round(time.monotonic() - begun)}
         (options.out / "report.json").write_text(json.dumps(report, indent=1))
-        print(
-            f"== {name}: {report[name]}",
-            *log.read_text().splitlines()[-60 if code or name == "bench" else -2 :],
-            sep="\n",
-            flush=True,
-        )
+        shown = log.read_text().splitlines()[-60 if code or name == "bench" else -2 :]
+        print(f"== {name}: {report[name]}", *shown, sep="\n", flush=True)
     return not all(stage["passed"] for stage in report.values())
 
 

@@ -55,7 +55,7 @@ def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
         return None if dtype in (torch.float32, torch.float16) else "the interpreter needs fp32 or fp16"
     if device.type != "cuda" or torch.version.hip:
         return "the kernels need an NVIDIA GPU"
-    if torch.cuda.get_device_capability(device) < (8, 0):
+    if torch.cuda.get_device_properties(device).major < 8:  # the form that torch.compile can fold
         return "the kernels need compute capability 8.0 or later"
     return None if dtype in (torch.bfloat16, torch.float16) else "the kernels need bf16 or fp16"
 

@@ -83,3 +83,12 @@ def test_sampling_ignores_and_keeps_the_callers_precision_and_seed(trained):
         assert torch.backends.cudnn.conv.fp32_precision == "ieee"
     assert torch.backends.cudnn.conv.fp32_precision == precision
     assert torch.equal(torch.get_rng_state(), random)
+
+
+@pytest.mark.gpu
+def test_a_run_trained_on_a_gpu_resumes_and_matches_its_onnx_file(pictures, tmp_path):
+    run = ganforge.train(pictures, tmp_path / "run", size=16, width=16, batch=8, steps=50, device="cuda")
+    model = ganforge.load(ganforge.resume(run, steps=80), device="cuda")
+    assert model.step == 80
+    from_file = ganforge.load(ganforge.export(run)).sample(9)
+    assert np.abs(model.sample(9).astype(int) - from_file).max() <= 1
