@@ -26,7 +26,7 @@ def main() -> None:
     for _ in range(50):
         learner.step()
     timeline = launches(learner)
-    print(f"{len(timeline)} launches. Lengths overlap: weight gradients have their own stream.\n")
+    print(f"{len(timeline)} launches\n")
     for name, group in itertools.groupby(sorted(timeline, key=lambda row: row[2]), lambda row: row[2]):
         lengths = [length for _, length, _ in group]
         print(f"{len(lengths):4} x {sum(lengths):8.1f}  {name[:90]}")

@@ -15,7 +15,7 @@ from ganforge.data.limits import cpu_count
 from ganforge.kernels import race
 from ganforge.kernels.launch import Chip, cdiv, chip_of
 from ganforge.kernels.shapes import Pass, Tile
-from ganforge.kernels.tiles import candidates, fits_boxes, product
+from ganforge.kernels.tiles import candidates, product
 
 DEVICE = torch.device("cuda", 0)
 SHAPES = [  # m, n, k, warps, stages
@@ -31,40 +31,21 @@ def variants(job: Pass, chip: Chip) -> list[Tile]:
     first, (m, n, k) = tiles[0], product(job)
     if first.kernel == "head":
         tiles += [replace(first, k=size, warps=warps) for size in (2048, 8192) for warps in (4, 8)]
+    elif first.kernel == "thin" and job.kind == "weight":
+        sizes = itertools.product((32, 64, 128), (2, 4, 8))
+        tiles += [replace(first, k=size, splits=chip.processors * waves) for size, waves in sizes]
     elif first.kernel == "thin":
-        for size, warps, stages in itertools.product(
-            (32, 64, 128, 256), (4, 8), (1, 3) if job.kind == "up" else (3,)
-        ):
-            tile = replace(first, warps=warps, stages=stages)
-            if job.kind == "weight":
-                tiles += [replace(tile, k=size, splits=chip.processors * waves) for waves in (2, 4, 8)]
-            else:
-                tiles.append(replace(tile, m=size))
+        tiles += [replace(first, m=size, warps=warps) for size in (32, 64, 128, 256) for warps in (4, 8)]
     else:
-        for shape, kernel, swap in itertools.product(SHAPES, ("tma", "gather"), (False, True)):
-            tile = Tile(kernel, *shape, swap=swap)  # type: ignore[arg-type]
+        for shape in SHAPES:
+            tile = Tile("gather", *shape)
             if tile.m > max(m, 64) or tile.n > max(n, 64) or tile.k > max(k, 64):
                 continue
-            if (kernel == "tma" and not fits_boxes(job, tile)) or (swap and job.kind == "weight"):
-                continue
-            if (
-                job.flops > 1e9
-                and job.kind != "weight"
-                and (kernel == "gather" or not swap)
-                and shape not in SHAPES[4::3]
-            ):
-                continue
-            if job.flops > 1e9 and job.kind != "weight" and kernel == "gather" and not swap:
-                continue
-            if job.flops < 1e9 and (tile.m * tile.n > 8192 or tile.k > 64):
-                continue
-            count = cdiv(m, tile.m) * cdiv(n, tile.n)
-            splits = (
-                {max(1, chip.processors * waves // count) for waves in (1, 2)}
-                if job.kind == "weight"
-                else {1}
-            )
-            tiles += [replace(tile, splits=each) for each in splits]
+            if job.kind == "weight":
+                count = cdiv(m, tile.m) * cdiv(n, tile.n)
+                tiles += [replace(tile, splits=max(1, chip.processors * waves // count)) for waves in (1, 2)]
+            else:
+                tiles += [tile, replace(tile, swap=True)]
     return list(dict.fromkeys(tiles))
 
 

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from .dialect import jit, tl
-from .launch import KNOBS, await_inputs, cdiv, launch
+from .launch import cdiv, launch
 
 BLOCK = 1024
 EPS = 1e-8
@@ -62,11 +62,10 @@ def _adam(
     grads: tl.tuple, weights: tl.tuple, state: tl.tensor, step: tl.tensor, lr: tl.tensor,
     rate: tl.tensor, scale: tl.tensor, LOG1: tl.constexpr, LOG2: tl.constexpr,
     BETA1: tl.constexpr, BETA2: tl.constexpr, EPS: tl.constexpr,
-    STARTS: tl.constexpr, SIZES: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+    STARTS: tl.constexpr, SIZES: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     start = tl.program_id(0) * BLOCK
     at, row = start + tl.arange(0, BLOCK), tl.num_programs(0).to(tl.int64) * BLOCK
-    await_inputs(EARLY)
     master, m, v = tl.load(state + at), tl.load(state + row + at), tl.load(state + 2 * row + at)
     g = tl.zeros((BLOCK,), tl.float32)
     for i in tl.static_range(len(grads)):
@@ -109,6 +108,4 @@ def adam(
     layout = tuple(starts(weights)), tuple(weight.numel() for weight in weights)
     tensors = (tuple(map(_laid_like, weights, grads)), tuple(weights), state, step, lr, rate, scale)
     grid = (state.shape[1] // BLOCK,)
-    launch(
-        _adam, grid, state.device, *tensors, *logs, beta1, beta2, EPS, *layout, BLOCK, num_warps=KNOBS["adam"]
-    )
+    launch(_adam, grid, state.device, *tensors, *logs, beta1, beta2, EPS, *layout, BLOCK)

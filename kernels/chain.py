@@ -1,19 +1,15 @@
 """A run of conv + BatchNorm + activation blocks as three custom ops: forward, backward and inference.
 
-One op for the whole run lets work cross the blocks' borders. A block's input gradient undoes the previous
-block's activation in its tail, and weight gradients, which nothing here waits for, run on a second stream
-in the gaps that the small kernels leave. The op joins that stream before it returns, so callers and
-compilers see an ordinary op.
+One op for the whole run lets work cross the blocks' borders: a block's input gradient undoes the previous
+block's activation, and takes its BatchNorm sums, before it is stored.
 
 Maps are contiguous [N, H, W, C]. `parameters` holds, for each block: the weight as [K, R, S, C] in the
 maps' type, then the bias, gamma and beta that it has. `running` holds each BN's mean, variance and count.
 """
 
-import contextlib
-import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -21,7 +17,7 @@ import torch
 from torch import Tensor
 
 from . import norm, passes
-from .launch import KNOBS, cdiv
+from .launch import cdiv
 from .shapes import Geometry, Pass, Tail
 from .tail import Outputs, apply_tail
 
@@ -147,24 +143,6 @@ def _(
     return _allocate(x, _blocks(x, parameters, settings, groups))
 
 
-@functools.cache
-def _second_stream(first: torch.cuda.Stream) -> torch.cuda.Stream:
-    return torch.cuda.Stream(first.device)
-
-
-@contextlib.contextmanager
-def _aside(device: torch.device, forks: list[torch.cuda.Stream]) -> Iterator[None]:
-    """Work inside follows all that was queued so far, and holds up nothing until `forks` are awaited."""
-    if device.type != "cuda" or not KNOBS["side"]:
-        yield
-        return
-    first = torch.cuda.current_stream(device)
-    forks[:] = [_second_stream(first)]
-    forks[0].wait_stream(first)
-    with torch.cuda.stream(forks[0]):
-        yield
-
-
 @torch.library.custom_op("ganforge::chain_backward", mutates_args=[])
 def chain_backward(
     grad: Tensor, x: Tensor, results: list[Tensor], parameters: list[Tensor], settings: list[float],
@@ -174,8 +152,6 @@ def chain_backward(
     blocks, x, dy = _blocks(x, parameters, settings, groups), passes.aligned(x), passes.aligned(grad)
     _unpack(blocks, *results)
     grads: list[Tensor] = []
-    forks: list[torch.cuda.Stream] = []
-    held = []  # what the second stream reads must outlive the join
     if blocks[-1].affine or blocks[-1].activation != Tail():
         tail, to = blocks[-1].gate(torch.empty_like(dy))
         partial, dy = apply_tail(dy, tail, to, groups), to.out
@@ -186,10 +162,7 @@ def chain_backward(
         if of_parameters:
             source, to = below.a if below else x, Outputs(torch.empty_like(block.weight))
             large, small = (dy, source) if job.kind == "up" else (source, dy)
-            held.append(dy)
-            # With no input gradient left to compute, the first stream is free.
-            with _aside(x.device, forks) if below or of_input else contextlib.nullcontext():
-                passes.run(replace(job, kind="weight", groups=1), large, small, to)
+            passes.run(replace(job, kind="weight", groups=1), large, small, to)
             biases = (
                 [] if block.bias is None else [dy.sum((0, 1, 2), dtype=torch.float32).to(block.bias.dtype)]
             )
@@ -199,8 +172,6 @@ def chain_backward(
             tail, to = below.gate(dx) if below else (Tail(), Outputs(dx))
             back = replace(job, kind="down" if job.kind == "up" else "up", tail=tail)
             partial, dy = passes.run(back, dy, block.weight, to), dx
-    for fork in forks:
-        torch.cuda.current_stream(x.device).wait_stream(fork)
     return [dy] * of_input + grads
 
 

@@ -6,9 +6,6 @@
 Rows of the product are output pixels, columns are output channels, and the sum runs over taps and input
 channels. `up` is stride^2 dense convolutions, one for each output phase: row h = i st + a meets only the
 taps r = (a + pad) % st + t st, which read the small map at i + (a + pad) // st - t. No tap is masked away.
-
-Operands arrive by `gather` (pointers and masks, any shape) or by `tma`: where a tile's pixels form a box,
-one tap of it is the same box shifted, and the copy engine fills the padding with zeros.
 """
 
 from __future__ import annotations
@@ -16,9 +13,9 @@ from __future__ import annotations
 import torch.nn.functional as F
 from torch import Tensor
 
-from .dialect import TensorDescriptor, jit, tl
-from .launch import await_inputs, cdiv, launch
-from .shapes import Geometry, Pass, Tile
+from .dialect import jit, tl
+from .launch import cdiv, launch
+from .shapes import Pass, Tile
 from .tail import Outputs, store_tile
 
 
@@ -30,35 +27,6 @@ def reference(job: Pass, x: Tensor, weight: Tensor) -> Tensor:
         spare = ((g.H + 2 * g.pad - g.R) % g.stride, (g.W + 2 * g.pad - g.S) % g.stride)
         y = F.conv_transpose2d(x, weight, None, g.stride, g.pad, spare)
     return y.permute(0, 2, 3, 1).contiguous()
-
-
-def box(pixels: int, height: int, width: int) -> tuple[int, ...]:
-    """(images, rows, columns) of the box that each aligned run of `pixels` fills; empty if it fills none."""
-    if width % pixels == 0:
-        return 1, 1, pixels
-    if pixels % width == 0 and height % (pixels // width) == 0:
-        return 1, pixels // width, width
-    return (pixels // (height * width), height, width) if pixels % (height * width) == 0 else ()
-
-
-def describe_large(x: Tensor, g: Geometry, pixels: int, channels: int) -> TensorDescriptor:
-    """The large map as [N, H / st, st, W / st, st C], in which one strided tap is a dense box."""
-    *outer, columns = box(pixels, g.P, g.Q)
-    view = x.view(len(x), g.H // g.stride, g.stride, g.W // g.stride, g.stride * g.C)
-    return TensorDescriptor.from_tensor(view, [*outer, 1, columns, channels])
-
-
-@jit
-def load_large(
-    x: tl.tensor, n: tl.tensor, p: tl.tensor, q: tl.tensor, r: tl.tensor, s: tl.tensor, c: tl.tensor,
-    g: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Tap (r, s) of the box that starts at small pixel (n, p, q), through `describe_large`."""
-    # Shifted by `pad` whole strides, because integer division rounds towards zero.
-    h, w = r + g.pad * (g.stride - 1), s + g.pad * (g.stride - 1)
-    return x.load(
-        [n, p + h // g.stride - g.pad, h % g.stride, q + w // g.stride - g.pad, w % g.stride * g.C + c]
-    )
 
 
 @jit
@@ -74,7 +42,6 @@ def _conv(
     ROWS: tl.constexpr,  # of one phase of one image
     COLUMNS: tl.constexpr,
     WHOLE: tl.constexpr,  # every row of every tile is a real pixel
-    EARLY: tl.constexpr,
 ) -> None:
     M: tl.constexpr = tile.m
     N: tl.constexpr = tile.n
@@ -101,36 +68,20 @@ def _conv(
     n = (group * images + pixel // (ROWS * COLUMNS)).to(tl.int64)
     i, j = pixel // COLUMNS % ROWS, pixel % COLUMNS
     real = (pixel < images * (ROWS * COLUMNS)) & (i * STEP + a < OUT_H) & (j * STEP + b < OUT_W) | WHOLE
-    if tile.kernel == "tma":
-        n0 = group * images + pixel0 // (ROWS * COLUMNS)
-        i0, j0 = pixel0 // COLUMNS % ROWS, pixel0 % COLUMNS
-    else:
-        h0 = i + (a + g.pad) // STEP if UP else i * g.stride - g.pad
-        w0 = j + (b + g.pad) // STEP if UP else j * g.stride - g.pad
-        corner = x + ((n * IN_H + h0) * IN_W + w0) * IN_C
+    h0 = i + (a + g.pad) // STEP if UP else i * g.stride - g.pad
+    w0 = j + (b + g.pad) // STEP if UP else j * g.stride - g.pad
+    corner = x + ((n * IN_H + h0) * IN_W + w0) * IN_C
 
-    await_inputs(EARLY)
     total = tl.zeros((N, M) if tile.swap else (M, N), tl.float32)
     for turn in range(taps_h * taps_w * CHUNKS):
         t, u, c0 = turn // CHUNKS // taps_w, turn // CHUNKS % taps_w, turn % CHUNKS * K
         tap = ((r0 + t * STEP) * g.S + s0 + u * STEP) * g.C
-        if tile.kernel == "tma":
-            if UP:
-                data = x.load([n0, i0 + (a + g.pad) // STEP - t, j0 + (b + g.pad) // STEP - u, c0])
-                filters = weight.load([c0, tap + channel0])
-            else:
-                data = load_large(x, n0, i0, j0, t, u, c0, g)
-                filters = weight.load([channel0, tap + c0]).T
-            data = data.reshape(M, K)
-        else:
-            dh, dw, c = -t if UP else t, -u if UP else u, c0 + tl.arange(0, K)
-            seen = real & (h0 + dh >= 0) & (h0 + dh < IN_H) & (w0 + dw >= 0) & (w0 + dw < IN_W)
-            used = (c < IN_C) | (IN_C % K == 0)
-            data = tl.load(
-                corner[:, None] + ((dh * IN_W + dw) * IN_C + c)[None, :], seen[:, None] & used, 0.0
-            )
-            at = c[:, None] * g.window + channel if UP else c[:, None] + channel * g.window
-            filters = tl.load(weight + tap + at, used[:, None] & ((channel < OUT_C) | (OUT_C % N == 0)), 0.0)
+        dh, dw, c = -t if UP else t, -u if UP else u, c0 + tl.arange(0, K)
+        seen = real & (h0 + dh >= 0) & (h0 + dh < IN_H) & (w0 + dw >= 0) & (w0 + dw < IN_W)
+        used = (c < IN_C) | (IN_C % K == 0)
+        data = tl.load(corner[:, None] + ((dh * IN_W + dw) * IN_C + c)[None, :], seen[:, None] & used, 0.0)
+        at = c[:, None] * g.window + channel if UP else c[:, None] + channel * g.window
+        filters = tl.load(weight + tap + at, used[:, None] & ((channel < OUT_C) | (OUT_C % N == 0)), 0.0)
         # Swapped, a channel's pixels stay within four threads, which makes the tail's sums cheap.
         total = tl.dot(filters.T, data.T, total) if tile.swap else tl.dot(data, filters, total)
 
@@ -145,18 +96,12 @@ def _conv(
 
 def run(job: Pass, tile: Tile, x: Tensor, weight: Tensor, to: Outputs) -> Tensor:
     """Fills `to.out`, and returns the partial sums."""
-    g, up, images, device = job.g, job.kind == "up", job.batch // job.groups, x.device
+    g, up, images = job.g, job.kind == "up", job.batch // job.groups
     phases, rows, columns = job.grid
     tiles = cdiv(images * rows * columns, tile.m) * phases
     whole = images * rows * columns % tile.m == 0 and not (up and (g.H % g.stride or g.W % g.stride))
-    if tile.kernel == "tma":
-        if up:
-            x = TensorDescriptor.from_tensor(x, [*box(tile.m, rows, columns), tile.k])
-        else:
-            x = describe_large(x, g, tile.m, tile.k)
-        weight = TensorDescriptor.from_tensor(weight.flatten(1), [tile.k, tile.n] if up else [tile.n, tile.k])
     pointers = to.pointers(job.tail, job.groups, tiles)
     grid = (tiles * cdiv(to.out.shape[-1], tile.n), job.groups)
     arguments = (x, weight, pointers, images, g, job.tail, tile, up, rows, columns, whole)
-    launch(_conv, grid, device, *arguments, num_warps=tile.warps, num_stages=tile.stages)
+    launch(_conv, grid, x.device, *arguments, num_warps=tile.warps, num_stages=tile.stages)
     return pointers[0]

@@ -11,9 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .dialect import INSTALLED, INTERPRETED, gdc_launch_dependents, gdc_wait, jit, tl, triton
-
-KNOBS = {"pdl": 1, "side": 1, "direct": 32, "cells": 8192, "bc": 64, "nwarps": 4, "adam": 4}
+from .dialect import INSTALLED, INTERPRETED, triton
 
 
 class Chip(NamedTuple):
@@ -91,24 +89,9 @@ def compile_in_parallel(device: torch.device) -> Iterator[None]:
         pool.map(load, set(binaries))  # which builds each launcher with the C compiler
 
 
-@jit
-def await_inputs(EARLY: tl.constexpr) -> None:
-    """Every kernel calls this before it touches memory: see `launch`."""
-    if EARLY:
-        gdc_wait()
-    if EARLY == 2:
-        gdc_launch_dependents()
-
-
 def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any) -> None:
-    """From sm_90 on, a kernel is set up while its predecessor drains (programmatic dependent launch)."""
-    early = KNOBS["pdl"] if chip_of(device).capability >= 90 and not INTERPRETED else 0
-    if early == 3:
-        early = 2 if "tile" in kernel.arg_names else 1
     with torch.cuda.device(device if device.type == "cuda" else -1):
-        binary = kernel.run(
-            *args, grid=grid, warmup=bool(_compiling), EARLY=early, launch_pdl=bool(early), **options
-        )
+        binary = kernel.run(*args, grid=grid, warmup=bool(_compiling), **options)
     if _compiling:
         _compiling[1].append(binary)
 

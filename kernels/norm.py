@@ -4,7 +4,7 @@
     backward:  dy = gamma / std (dz - mean(dz) - (y - mean) mean(dz (y - mean)) / std^2)
 
 It is a launch of its own because the mean needs every tile. Each program merges the partial sums for its
-channels itself, which is cheaper than waiting for a finishing kernel; only a long list is folded first.
+channels itself, which saves a finishing launch; only a long list is folded first.
 One more program for each block of channels keeps the books: running statistics, or dgamma and dbeta.
 Maps are [groups, rows, channels] in any float type, and all arithmetic is fp32.
 """
@@ -16,9 +16,11 @@ from typing import Any
 from torch import Tensor
 
 from .dialect import jit, tl
-from .launch import KNOBS, await_inputs, cdiv, launch, power_of_two
+from .launch import cdiv, launch, power_of_two
 from .shapes import Tail
 from .tail import activate
+
+MERGED_IN_PLACE = 32  # partial sums; a longer list is folded first
 
 
 @jit
@@ -43,11 +45,10 @@ def _merge(
 @jit
 def _fold(
     partial: tl.tensor, folded: tl.tensor, tiles: tl.tensor,
-    CHANNELS: tl.constexpr, TILES: tl.constexpr, N: tl.constexpr, MOMENTS: tl.constexpr, EARLY: tl.constexpr,
+    CHANNELS: tl.constexpr, TILES: tl.constexpr, N: tl.constexpr, MOMENTS: tl.constexpr,
 ) -> None:  # fmt: skip
     block, group, channel = tl.program_id(0), tl.program_id(2), tl.program_id(1) * N + tl.arange(0, N)
     partial += (group * tiles + block * TILES).to(tl.int64) * (3 * CHANNELS)
-    await_inputs(EARLY)
     first, second, count = _merge(partial, tiles - block * TILES, channel, CHANNELS, TILES, MOMENTS)
     folded += (group * tl.num_programs(0) + block) * (3 * CHANNELS) + channel
     tl.store(folded, first, channel < CHANNELS)
@@ -69,11 +70,10 @@ def _forward(
     y: tl.tensor, out: tl.tensor, coefficients: tl.tensor, gamma: tl.tensor, beta: tl.tensor,
     running: tl.tuple, momentum: tl.tensor, tail: tl.constexpr,
     partial: tl.tensor, tiles: tl.tensor, rows: tl.tensor,
-    CHANNELS: tl.constexpr, TILES: tl.constexpr, M: tl.constexpr, N: tl.constexpr, EARLY: tl.constexpr,
+    CHANNELS: tl.constexpr, TILES: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
 ) -> None:  # fmt: skip
     channel, group = tl.program_id(1) * N + tl.arange(0, N), tl.program_id(2)
     used = channel < CHANNELS
-    await_inputs(EARLY)
     if tl.program_id(0) > 0:
         offsets, inside = _block(rows, channel, CHANNELS, M)
         values = tl.load(y + offsets, inside, 0.0)
@@ -111,11 +111,10 @@ def _forward(
 def _backward(
     y: tl.tensor, dz: tl.tensor, coefficients: tl.tensor, dgamma: tl.tensor, dbeta: tl.tensor,
     partial: tl.tensor, tiles: tl.tensor, rows: tl.tensor,
-    CHANNELS: tl.constexpr, TILES: tl.constexpr, M: tl.constexpr, N: tl.constexpr, EARLY: tl.constexpr,
+    CHANNELS: tl.constexpr, TILES: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
 ) -> None:  # fmt: skip
     channel, group = tl.program_id(1) * N + tl.arange(0, N), tl.program_id(2)
     used = channel < CHANNELS
-    await_inputs(EARLY)
     if tl.program_id(0) > 0:
         offsets, inside = _block(rows, channel, CHANNELS, M)
         values, grad = tl.load(y + offsets, inside, 0.0), tl.load(dz + offsets, inside, 0.0)
@@ -142,17 +141,17 @@ def _backward(
 
 def _run(kernel: Any, partial: Tensor, y: Tensor, *arguments: Any) -> None:
     groups, tiles, _, channels = partial.shape
-    while tiles > KNOBS["direct"]:
+    while tiles > MERGED_IN_PLACE:
         each, n = min(power_of_two(tiles), 512), min(8, power_of_two(channels))
         folded = partial.new_empty((groups, cdiv(tiles, each), 3, channels))
         grid = (folded.shape[1], cdiv(channels, n), groups)
         launch(_fold, grid, y.device, partial, folded, tiles, channels, each, n, kernel is _forward)
         partial, tiles = folded, folded.shape[1]
-    rows, n = y.numel() // channels // groups, min(KNOBS["bc"], power_of_two(channels))
-    m = min(KNOBS["cells"] // n, 512)
+    rows, n = y.numel() // channels // groups, min(64, power_of_two(channels))
+    m = min(8192 // n, 512)
     grid = (1 + cdiv(rows, m), cdiv(channels, n), groups)
     sizes = (tiles, rows, channels, power_of_two(tiles), m, n)
-    launch(kernel, grid, y.device, y, *arguments, partial, *sizes, num_warps=KNOBS["nwarps"], maxnreg=168)
+    launch(kernel, grid, y.device, y, *arguments, partial, *sizes, maxnreg=168)  # three programs a processor
 
 
 def forward(

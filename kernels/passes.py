@@ -49,6 +49,6 @@ def run(job: Pass, a: Tensor, b: Tensor, to: Outputs) -> Tensor:
 
 
 def aligned(tensor: Tensor) -> Tensor:
-    """Contiguous and on a 16-byte boundary, as the copy engine requires."""
+    """Contiguous and on a 16-byte boundary, so that a view at an odd offset needs no kernel of its own."""
     tensor = tensor.contiguous()
     return tensor.clone() if tensor.data_ptr() % 16 else tensor

@@ -9,8 +9,7 @@ import torch
 
 @functools.cache
 def _stream(device: int) -> torch.cuda.Stream:
-    # Urgent, so that weight gradients on their second stream give way to the critical path.
-    return torch.cuda.Stream(device, priority=-1)
+    return torch.cuda.Stream(device)  # always the same, because libraries keep a workspace for each
 
 
 def capture(

@@ -70,13 +70,13 @@ class Tail:
 class Tile:
     """A launch configuration: the kernel, and an [m, n] block of the product, summed k at a time."""
 
-    kernel: Literal["gather", "tma", "thin", "head"]
+    kernel: Literal["gather", "thin", "head"]
     m: int
     n: int
     k: int
     warps: int = 4
     stages: int = 3
-    swap: bool = False  # compute the transposed product
+    swap: bool = False  # `down` and `up` compute the transposed product
     splits: int = 1  # of the weight gradient's sum over pixels
 
     def __str__(self) -> str:

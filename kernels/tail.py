@@ -23,7 +23,7 @@ import torch
 from torch import Tensor
 
 from .dialect import jit, tl
-from .launch import await_inputs, cdiv, launch, power_of_two
+from .launch import cdiv, launch, power_of_two
 from .shapes import Tail
 
 
@@ -147,13 +147,11 @@ def _tail(
     tail: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
     block, group = tl.program_id(0), tl.program_id(2)
     row, channel = block * M + tl.arange(0, M), tl.program_id(1) * N + tl.arange(0, N)
     offsets = (group.to(tl.int64) * rows + row)[:, None] * CHANNELS + channel[None, :]
     inside = (row < rows)[:, None] & (channel < CHANNELS)[None, :]
-    await_inputs(EARLY)
     v = tl.load(source + offsets, inside, 0.0).to(tl.float32)
     slot = group * tl.num_programs(0) + block
     store_tile(v, to, offsets, inside, channel, tl.minimum(rows - block * M, M), group, slot, CHANNELS, tail)

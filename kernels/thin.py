@@ -13,7 +13,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from .dialect import jit, tl
-from .launch import await_inputs, cdiv, launch
+from .launch import cdiv, launch
 from .shapes import Pass, Tile
 from .tail import Outputs, store_tile
 
@@ -38,13 +38,12 @@ def load_windows(
 @jit
 def _thin_down(
     x: tl.tensor, weight: tl.tensor, to: tl.tuple, images: tl.tensor,
-    g: tl.constexpr, tail: tl.constexpr, tile: tl.constexpr, EARLY: tl.constexpr,
+    g: tl.constexpr, tail: tl.constexpr, tile: tl.constexpr,
 ) -> None:  # fmt: skip
     block, group, count = tl.program_id(0), tl.program_id(2), images * (g.P * g.Q)
     pixel, channel = block * tile.m + tl.arange(0, tile.m), tl.program_id(1) * tile.n + tl.arange(0, tile.n)
     at, real = tl.arange(0, tile.k), pixel < count
     pixel += group * count
-    await_inputs(EARLY)
     used = (at < g.window)[:, None] & (channel < g.K)[None, :]
     filters = tl.load(weight + at[:, None] + channel[None, :] * g.window, used, 0.0)
     total = tl.dot(load_windows(x, pixel, real, at, g), filters)
@@ -58,7 +57,7 @@ def _thin_down(
 def _thin_up(
     x: tl.tensor, weight: tl.tensor, to: tl.tuple, images: tl.tensor,
     g: tl.constexpr, tail: tl.constexpr, tile: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     M: tl.constexpr = tile.m
     N: tl.constexpr = tile.n
@@ -69,7 +68,6 @@ def _thin_up(
     n, i, j = (cell // (ROWS * COLUMNS)).to(tl.int64), cell // COLUMNS % ROWS, cell % COLUMNS
     a, b, channel = column // (g.stride * g.C), column // g.C % g.stride, column % g.C
     corner = x + ((n * g.P + i) * g.Q + j) * g.K
-    await_inputs(EARLY)
     total = tl.zeros((M, N), tl.float32)
     for turn in range(TAPS_H * TAPS_W * CHUNKS):
         t, u, k = (
@@ -93,11 +91,10 @@ def _thin_up(
 @jit
 def _head(
     x: tl.tensor, weight: tl.tensor, to: tl.tuple,
-    g: tl.constexpr, tail: tl.constexpr, tile: tl.constexpr, EARLY: tl.constexpr,
+    g: tl.constexpr, tail: tl.constexpr, tile: tl.constexpr,
 ) -> None:  # fmt: skip
     K: tl.constexpr = tile.k
     n, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) + tl.arange(0, 1)
-    await_inputs(EARLY)
     total = tl.zeros((K,), tl.float32)
     for start in range(0, g.window, tile.k):
         at = start + tl.arange(0, tile.k)

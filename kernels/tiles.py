@@ -2,25 +2,12 @@
 
 from dataclasses import replace
 
-from .conv import box
 from .launch import Chip, cdiv, power_of_two
 from .shapes import Pass, Tile
 
 
 def _fit(size: int, most: int) -> int:
     return max(16, min(most, power_of_two(size)))  # a dot needs 16
-
-
-def fits_boxes(job: Pass, tile: Tile) -> bool:
-    """Whether the copy engine can fetch this tile's operands."""
-    g, (_, rows, columns) = job.g, job.grid
-    pixels, c, k = {
-        "down": (tile.m, tile.k, tile.n),
-        "up": (tile.m, tile.n, tile.k),
-        "weight": (tile.k, tile.n, tile.m),
-    }[job.kind]
-    strided = job.kind == "up" or g.H % g.stride == g.W % g.stride == 0
-    return strided and g.C % c == g.K % k == 0 and bool(box(pixels, rows, columns))
 
 
 def product(job: Pass) -> tuple[int, int, int]:
@@ -57,7 +44,5 @@ def candidates(job: Pass, chip: Chip) -> list[Tile]:
         programs = cdiv(m, tile.m) * cdiv(n, tile.n) * job.grid[0] * job.groups
         if weight:
             tile = replace(tile, splits=max(1, min(chip.processors // programs, k // 256)))
-        if chip.capability >= 90 and fits_boxes(job, tile):
-            tile = replace(tile, kernel="tma")
         tiles[replace(tile, swap=hopper and not weight and tile.n >= 64)] = programs * tile.splits
     return sorted(tiles, key=lambda tile: -min(tiles[tile], 0.9 * chip.processors))

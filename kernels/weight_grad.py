@@ -11,9 +11,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .conv import describe_large, load_large
-from .dialect import TensorDescriptor, jit, tl
-from .launch import await_inputs, cdiv, launch, power_of_two
+from .dialect import jit, tl
+from .launch import cdiv, launch, power_of_two
 from .shapes import Pass, Tile
 from .thin import load_windows
 
@@ -30,46 +29,37 @@ def reference(job: Pass, large: Tensor, small: Tensor) -> Tensor:
 @jit
 def _weight_grad(
     large: tl.tensor, small: tl.tensor, parts: tl.tensor, pixels: tl.tensor, turns: tl.tensor,
-    g: tl.constexpr, tile: tl.constexpr, EARLY: tl.constexpr,
+    g: tl.constexpr, tile: tl.constexpr,
 ) -> None:  # fmt: skip
     M: tl.constexpr = tile.m
     N: tl.constexpr = tile.n
     at0, k0, part = tl.program_id(0) * tile.n, tl.program_id(1) * tile.m, tl.program_id(2)
     at, k = at0 + tl.arange(0, tile.n), k0 + tl.arange(0, tile.m)
     r, s = at // (g.S * g.C), at // g.C % g.S
-    await_inputs(EARLY)
-    total = tl.zeros((N, M) if tile.swap else (M, N), tl.float32)
+    total = tl.zeros((M, N), tl.float32)
     for turn in range(turns):
-        pixel0 = (part * turns + turn) * tile.k
-        if tile.kernel == "tma":
-            left = small.load([pixel0, k0])
-            n0, p0, q0 = pixel0 // (g.P * g.Q), pixel0 // g.Q % g.P, pixel0 % g.Q
-            right = load_large(large, n0, p0, q0, at0 // (g.S * g.C), at0 // g.C % g.S, at0 % g.C, g)
-            right = right.reshape(tile.k, tile.n)
+        pixel = (part * turns + turn) * tile.k + tl.arange(0, tile.k)
+        real = pixel < pixels
+        left = tl.load(small + pixel.to(tl.int64)[:, None] * g.K + k, real[:, None] & (k < g.K), 0.0)
+        if tile.kernel == "thin":
+            right = load_windows(large, pixel, real, at, g)
         else:
-            pixel = pixel0 + tl.arange(0, tile.k)
-            real = pixel < pixels
-            left = tl.load(small + pixel.to(tl.int64)[:, None] * g.K + k, real[:, None] & (k < g.K), 0.0)
-            if tile.kernel == "thin":
-                right = load_windows(large, pixel, real, at, g)
-            else:
-                h, w = pixel // g.Q % g.P * g.stride - g.pad, pixel % g.Q * g.stride - g.pad
-                corner = large + (((pixel // (g.P * g.Q)).to(tl.int64) * g.H + h) * g.W + w) * g.C
-                h, w = h[:, None] + r, w[:, None] + s
-                seen = real[:, None] & (at < g.window) & (h >= 0) & (h < g.H) & (w >= 0) & (w < g.W)
-                right = tl.load(corner[:, None] + (r * (g.W * g.C) + at % (g.S * g.C)), seen, 0.0)
-        total = tl.dot(right.T, left, total) if tile.swap else tl.dot(left.T, right, total)
+            h, w = pixel // g.Q % g.P * g.stride - g.pad, pixel % g.Q * g.stride - g.pad
+            corner = large + (((pixel // (g.P * g.Q)).to(tl.int64) * g.H + h) * g.W + w) * g.C
+            h, w = h[:, None] + r, w[:, None] + s
+            seen = real[:, None] & (at < g.window) & (h >= 0) & (h < g.H) & (w >= 0) & (w < g.W)
+            right = tl.load(corner[:, None] + (r * (g.W * g.C) + at % (g.S * g.C)), seen, 0.0)
+        total = tl.dot(left.T, right, total)
     offsets = (part.to(tl.int64) * g.K + k)[:, None] * g.window + at
-    tl.store(parts + offsets, total.T if tile.swap else total, (k < g.K)[:, None] & (at < g.window))
+    tl.store(parts + offsets, total, (k < g.K)[:, None] & (at < g.window))
 
 
 @jit
 def _add_parts(
     parts: tl.tensor, out: tl.tensor,
-    SIZE: tl.constexpr, PARTS: tl.constexpr, M: tl.constexpr, N: tl.constexpr, EARLY: tl.constexpr,
+    SIZE: tl.constexpr, PARTS: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
 ) -> None:  # fmt: skip
     at, part = tl.program_id(0) * N + tl.arange(0, N), tl.arange(0, M)[:, None]
-    await_inputs(EARLY)
     values = tl.load(parts + part.to(tl.int64) * SIZE + at, (part < PARTS) & (at < SIZE), 0.0)
     tl.store(out + at, tl.sum(values, 0), at < SIZE)
 
@@ -79,9 +69,6 @@ def run(job: Pass, tile: Tile, large: Tensor, small: Tensor, out: Tensor) -> Non
     turns = cdiv(pixels, tile.k * tile.splits)
     splits = cdiv(pixels, tile.k * turns)
     parts = out if splits == 1 else out.new_empty((splits, *out.shape), dtype=torch.float32)
-    if tile.kernel == "tma":
-        large = describe_large(large, g, tile.k, tile.n)
-        small = TensorDescriptor.from_tensor(small.view(pixels, g.K), [tile.k, tile.m])
     grid = (cdiv(g.window, tile.n), cdiv(g.K, tile.m), splits)
     arguments = (large, small, parts, pixels, turns, g, tile)
     launch(_weight_grad, grid, out.device, *arguments, num_warps=tile.warps, num_stages=tile.stages)

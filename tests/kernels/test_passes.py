@@ -15,7 +15,7 @@ pytestmark = pytest.mark.triton
 
 GUARD = 4096
 GEOMETRIES = {
-    "boxes": Geometry(8, 8, 64, 64, 4, 4, 2, 1),
+    "whole": Geometry(8, 8, 64, 64, 4, 4, 2, 1),
     "ragged": Geometry(7, 10, 12, 20, 4, 4, 2, 1),
     "k5": Geometry(8, 8, 16, 32, 5, 5, 2, 2),
     "k3s1": Geometry(4, 4, 16, 16, 3, 3, 1, 1),
@@ -65,13 +65,12 @@ def test_each_tail_fused_and_after_the_library(kind, name, tail, kernel_device, 
 
 
 @pytest.mark.parametrize("swap", [False, True])
-@pytest.mark.parametrize("kernel", ["gather", "tma"])
 @pytest.mark.parametrize("kind", ["down", "up", "weight"])
-def test_several_tiles_in_every_direction(kind, kernel, swap, kernel_device, kernel_dtype):
+def test_several_tiles_in_every_direction(kind, swap, kernel_device, kernel_dtype):
     job = Pass(kind, Geometry(8, 8, 32, 32, 3, 3, 2, 1), 3, kernel_dtype)
     if kind != "weight":
         job = dataclasses.replace(job, batch=6, groups=2, tail=Tail("moments"))  # a group ends inside a tile
-    check(job, Tile(kernel, 16 if kind == "weight" else 32, 16, 16, swap=swap, splits=2), kernel_device)
+    check(job, Tile("gather", 16 if kind == "weight" else 32, 16, 16, swap=swap, splits=2), kernel_device)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -104,6 +103,6 @@ def test_the_check_notices_a_lost_partial_sum(kind, plane, kernel_device, kernel
         return partial
 
     monkeypatch.setattr(passes, "run_with", lossy)
-    job = Pass("up", GEOMETRIES["boxes"], 2, kernel_dtype, Tail(kind))
+    job = Pass("up", GEOMETRIES["whole"], 2, kernel_dtype, Tail(kind))
     with pytest.raises(AssertionError):
         check(job, candidates(job, chip_of(kernel_device))[0], kernel_device)

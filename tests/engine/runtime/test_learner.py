@@ -92,7 +92,7 @@ def test_a_wrong_compiled_step_is_caught(monkeypatch):
 
 def test_a_plan_is_reused_only_on_its_hardware():
     stored = replace(
-        make().plan, precision="fp16", verdicts={"up": race.Verdict(Tile("tma", 64, 64, 64), 1.0, 2.0)}
+        make().plan, precision="fp16", verdicts={"up": race.Verdict(Tile("gather", 64, 64, 64), 1.0, 2.0)}
     )
     assert Plan.from_json(stored.to_json()) == stored
     assert make(stored=stored).plan == stored
@@ -134,7 +134,7 @@ def test_replay_is_the_eager_step_and_resumes_exactly(kernels):
 
 
 @pytest.mark.gpu
-def test_the_full_size_step_has_no_race_between_streams():
+def test_the_full_size_step_repeats_bit_for_bit():
     settings = {
         "size": (64, 64),
         "width": 64,
