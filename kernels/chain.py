@@ -162,11 +162,11 @@ def chain_backward(
         if of_parameters:
             source, to = below.a if below else x, Outputs(torch.empty_like(block.weight))
             large, small = (dy, source) if job.kind == "up" else (source, dy)
-            passes.run(replace(job, kind="weight", groups=1), large, small, to)
+            dw = passes.run(replace(job, kind="weight", groups=1), large, small, to)
             biases = (
                 [] if block.bias is None else [dy.sum((0, 1, 2), dtype=torch.float32).to(block.bias.dtype)]
             )
-            grads[:0] = [to.out, *biases, *own]
+            grads[:0] = [dw, *biases, *own]
         if below or of_input:
             dx = x.new_empty(job.shapes[0])
             tail, to = below.gate(dx) if below else (Tail(), Outputs(dx))

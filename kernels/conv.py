@@ -103,5 +103,5 @@ def run(job: Pass, tile: Tile, x: Tensor, weight: Tensor, to: Outputs) -> Tensor
     pointers = to.pointers(job.tail, job.groups, tiles)
     grid = (tiles * cdiv(to.out.shape[-1], tile.n), job.groups)
     arguments = (x, weight, pointers, images, g, job.tail, tile, up, rows, columns, whole)
-    launch(_conv, grid, x.device, *arguments, num_warps=tile.warps, num_stages=tile.stages)
+    launch(_conv, grid, x.device, *arguments, **tile.options(x.device))
     return pointers[0]

@@ -27,8 +27,8 @@ def conv_pass(kind: str, a: Tensor, b: Tensor, geometry: list[int]) -> Tensor:
     """Operands and geometry are those of `shapes.py`."""
     job = _job(kind, a, b, geometry)
     to = Outputs(a.new_empty(job.shapes[2]))
-    passes.run(job, passes.aligned(a), passes.aligned(b), to)
-    return to.out
+    returned = passes.run(job, passes.aligned(a), passes.aligned(b), to)
+    return returned if kind == "weight" else to.out
 
 
 @conv_pass.register_fake

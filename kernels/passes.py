@@ -33,9 +33,11 @@ def reference(job: Pass, a: Tensor, b: Tensor) -> Tensor:
 
 
 def run_with(job: Pass, tile: Tile | None, a: Tensor, b: Tensor, to: Outputs) -> Tensor:
-    """Fills `to.out`. The result is the partial sums, if the tail takes any."""
+    """Fills `to.out` and returns any partial sums. A weight gradient is returned, and may lie elsewhere."""
     if tile is None:
         product = reference(job, a, b)
+        if job.kind == "weight":
+            return product
         return to.out.copy_(product) if job.tail == Tail() else apply_tail(product, job.tail, to, job.groups)
     if job.kind == "weight":
         weight_grad.run(job, tile, a, b, to.out)

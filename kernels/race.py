@@ -87,7 +87,7 @@ def error(
     (out, sums), _ = truth, to.out.fill_(math.nan)
     partial = passes.run_with(job, tile, a, b, to)
     size = out.norm().clamp(min=1e-30)
-    errors = [(to.out - out).norm() / size]
+    errors = [((partial if job.kind == "weight" else to.out) - out).norm() / size]
     if sums is not None:
         first, second, count = partial.to(out.dtype).unbind(2)
         pixels = out.numel() / out.shape[-1] / job.groups

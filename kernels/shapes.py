@@ -13,7 +13,7 @@ from typing import Literal
 
 import torch
 
-from .launch import cdiv
+from .launch import cdiv, chip_of
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,11 @@ class Tile:
     stages: int = 3
     swap: bool = False  # `down` and `up` compute the transposed product
     splits: int = 1  # of the weight gradient's sum over pixels
+
+    def options(self, device: torch.device) -> dict[str, int]:
+        """For the launch. Where shared memory limits occupancy, ptxas need not spill to raise it."""
+        cramped = self.kernel == "gather" and chip_of(device).shared_bytes < 128 << 10
+        return {"num_warps": self.warps, "num_stages": self.stages} | ({"maxnreg": 255} if cramped else {})
 
     def __str__(self) -> str:
         extras = " swapped" * self.swap + f" split {self.splits}" * (self.splits > 1)

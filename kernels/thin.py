@@ -110,7 +110,7 @@ def run(job: Pass, tile: Tile, x: Tensor, weight: Tensor, to: Outputs) -> Tensor
     tiles = cdiv(images * g.P * g.Q, tile.m)
     pointers = to.pointers(job.tail, job.groups, tiles)
     tensors, constants = (x, weight, pointers), (g, job.tail, tile)
-    options = {"num_warps": tile.warps, "num_stages": tile.stages}
+    options = tile.options(x.device)
     if tile.kernel == "head":
         launch(_head, (job.batch, g.K), x.device, *tensors, *constants, **options)
     elif job.kind == "down":

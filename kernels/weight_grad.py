@@ -23,7 +23,7 @@ def reference(job: Pass, large: Tensor, small: Tensor) -> Tensor:
     _, grad, _ = torch.ops.aten.convolution_backward(
         small, large, like, None, [g.stride] * 2, [g.pad] * 2, [1, 1], False, [0, 0], 1, [False, True, False]
     )
-    return grad.permute(0, 2, 3, 1).contiguous()
+    return grad.permute(0, 2, 3, 1).contiguous().detach()  # an op may not return a view
 
 
 @jit
@@ -71,7 +71,7 @@ def run(job: Pass, tile: Tile, large: Tensor, small: Tensor, out: Tensor) -> Non
     parts = out if splits == 1 else out.new_empty((splits, *out.shape), dtype=torch.float32)
     grid = (cdiv(g.window, tile.n), cdiv(g.K, tile.m), splits)
     arguments = (large, small, parts, pixels, turns, g, tile)
-    launch(_weight_grad, grid, out.device, *arguments, num_warps=tile.warps, num_stages=tile.stages)
+    launch(_weight_grad, grid, out.device, *arguments, **tile.options(out.device))
     if splits > 1:
         m = power_of_two(splits)
         n = max(4096 // m, 8)

@@ -50,7 +50,7 @@ def check(job, tile, device):
 @pytest.mark.parametrize("name", GEOMETRIES)
 def test_each_candidate(name, kind, kernel_device, kernel_dtype):
     job = Pass(kind, GEOMETRIES[name], 3, kernel_dtype)
-    for tile in candidates(job, chip_of(kernel_device)):
+    for tile in (*candidates(job, chip_of(kernel_device)), None):
         check(job, tile, kernel_device)
 
 

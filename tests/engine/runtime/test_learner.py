@@ -64,6 +64,7 @@ def test_the_callers_random_numbers_are_left_alone():
 
 
 @pytest.mark.triton
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # fp16 overflows while its loss scale settles
 def test_a_run_through_the_kernels_follows_the_reference(kernel_device, kernel_dtype):
     precision = {dtype: name for name, dtype in plan_module.DTYPES.items()}[kernel_dtype]
     fused, plain = (

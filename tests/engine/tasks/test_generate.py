@@ -66,6 +66,8 @@ def test_the_step_compiles_as_one_graph(kernels, kernel_device):
         graphs.append(graph)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
+    for optimizer in (*eager.optimizers.values(), *task.optimizers.values()):
+        optimizer.scalars.get("scale", torch.ones(())).fill_(16)  # so that no update is skipped
     eager.latents = task.latents.normal_()
     step = compile_step(task.step, backend)  # tracing takes the first step
     step()
