@@ -23,7 +23,7 @@ from bench.contender import Contender
 from bench.stock import Level
 from ganforge.config import Config
 from ganforge.kernels.dialect import INSTALLED
-from ganforge.runtime.plan import DTYPES, choose_device, hardware, native_precision, usable_cores
+from ganforge.runtime.plan import DTYPES, choose_device, hardware, native_precision
 
 TURN_SECONDS = 0.25
 PARITY = {"losses": 0.02, "d": 0.25, "g": 0.4}  # relative; bf16 rounding flips some ReLUs in the gradients
@@ -177,7 +177,7 @@ def main(argv: list[str]) -> None:
     summarise(rows, config.batch, flops / peak)
     versions = {name: version(name) for name in ["ganforge", "torch", *["triton"] * INSTALLED]}
     print(f"dcgan-2015, {options.size} px, batch {config.batch}: {flops / 1e9:.0f} GFLOP a step")
-    print(f"{hardware(device)}; {usable_cores()} threads; {precision} peak {peak / 1e12:.3g} TFLOP/s\n")
+    print(f"{hardware(device)}; {precision} peak {peak / 1e12:.3g} TFLOP/s\n")
     show(rows)
     report = {"hardware": hardware(device), "versions": versions, "precision": precision, "step_flops": flops}
     report |= {"peak_flops": peak, "arguments": argv, "rows": rows}

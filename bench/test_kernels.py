@@ -1,8 +1,8 @@
-"""Per-kernel benchmarks on a GPU, beside stock PyTorch.
+"""Per-kernel benchmarks beside stock PyTorch, on the GPU if there is one.
 
     pytest bench/test_kernels.py --benchmark-group-by=func,param:case
 
-A timed call is one graph replay of REPEATS launches, so milliseconds in the table are microseconds a launch.
+On a GPU a timed call replays a graph of 1,000 launches, so read the table's milliseconds as microseconds.
 """
 
 from collections.abc import Callable
@@ -12,67 +12,73 @@ import pytest
 import torch
 
 from bench import workload
-from ganforge.kernels import ConvBNLeakyReLU, ConvTransposeBNReLU, passes, race
-from ganforge.kernels.launch import chip_of
+from ganforge.kernels import ConvBNLeakyReLU, ConvTransposeBNReLU, cpu, passes, race
 from ganforge.kernels.replay import capture
 from ganforge.kernels.shapes import Geometry, Pass
-from ganforge.kernels.tiles import candidates
 from ganforge.nets.dcgan import Generator
 from ganforge.runtime.optimizer import Optimizer
+from ganforge.runtime.plan import DTYPES, choose_device, native_precision
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
-both_ways = pytest.mark.parametrize("kernels", ["triton", "torch"])
-
-REPEATS = 1000
-DEVICE = torch.device("cuda", 0)
+DEVICE = choose_device(None)
+DTYPE, CUDA = DTYPES[native_precision(DEVICE)], DEVICE.type == "cuda"
 LAYERS = [(64, 3, 64), (32, 64, 128), (16, 128, 256), (8, 256, 512)]  # of dcgan-2015: large side, C, K
 
+both_ways = pytest.mark.parametrize("kernels", ["triton" if CUDA else "cpu", "torch"])
 
-def replay(benchmark: Any, work: Callable[[], object]) -> None:
-    with torch.backends.cudnn.flags(enabled=True, benchmark=True):
-        graph = capture(work, REPEATS)
 
-    def timed() -> None:
+def measure(benchmark: Any, work: Callable[[], object]) -> None:
+    def replay() -> None:
         graph.replay()
         torch.cuda.synchronize()
 
-    benchmark.pedantic(timed, rounds=3, warmup_rounds=1)
+    if CUDA:
+        with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+            graph = capture(work, 1000)
+    benchmark.pedantic(replay if CUDA else work, rounds=5, warmup_rounds=1)
 
 
 @both_ways
 @pytest.mark.parametrize(
-    "case", [(kind, *layer) for layer in LAYERS for kind in ("down", "up", "weight")], ids=str
+    "case", [(kind, *each) for each in LAYERS for kind in ("down", "up", "weight")], ids=str
 )
 def test_pass(benchmark: Any, case: tuple[Any, ...], kernels: str) -> None:
     kind, side, c, k = case
-    job = Pass(kind, Geometry(side, side, c, k, 4, 4, 2, 1), 128, torch.bfloat16)
-    (a, b, to), tile = race.example(job, DEVICE), candidates(job, chip_of(DEVICE))[0]
-    replay(
-        benchmark,
-        lambda: passes.run_with(job, tile, a, b, to) if kernels == "triton" else passes.reference(job, a, b),
-    )
+    job = Pass(kind, Geometry(side, side, c, k, 4, 4, 2, 1), 128, DTYPE)
+    a, b, to = race.example(job, DEVICE)
+    ways = {
+        "triton": lambda: passes.run(job, a, b, to),
+        "cpu": lambda: cpu.run(job, a, b),
+        "torch": lambda: passes.reference(job, a, b),
+    }
+    measure(benchmark, ways[kernels])
 
 
 @both_ways
-@pytest.mark.parametrize("case", [(up, *layer) for layer in LAYERS[1:] for up in (True, False)], ids=str)
+@pytest.mark.parametrize("case", [(kind, *each) for each in LAYERS[1:] for kind in ("down", "up")], ids=str)
 def test_block_forward_and_backward(benchmark: Any, case: tuple[Any, ...], kernels: Any) -> None:
-    up, side, c, k = case
-    block = (ConvTransposeBNReLU(k, c) if up else ConvBNLeakyReLU(c, k)).to(DEVICE)
-    block.kernels, shape = kernels, (128, side // 2, side // 2, k) if up else (128, side, side, c)
-    x = torch.randn(shape, device=DEVICE, dtype=torch.bfloat16).permute(0, 3, 1, 2).requires_grad_()
+    kind, side, c, k = case
+    block = (ConvTransposeBNReLU(k, c) if kind == "up" else ConvBNLeakyReLU(c, k)).to(DEVICE)
+    block.kernels, shape = kernels, (128, side // 2, side // 2, k) if kind == "up" else (128, side, side, c)
+    x = torch.randn(shape, device=DEVICE, dtype=DTYPE).permute(0, 3, 1, 2).requires_grad_()
 
     def work() -> None:
-        with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
+        with torch.autocast(DEVICE.type, DTYPE, enabled=DTYPE.itemsize == 2, cache_enabled=False):
             out = block(x)
         torch.autograd.grad(out, [x, *block.parameters()], out.detach())
 
-    replay(benchmark, work)
+    measure(benchmark, work)
 
 
 @both_ways
 @pytest.mark.parametrize("case", ["generator"])
 def test_adam(benchmark: Any, case: str, kernels: str) -> None:
     net = Generator(workload.config()).to(DEVICE)
-    optimizer = Optimizer(net, 2e-4, (0.5, 0.999), torch.bfloat16, kernels == "triton", half_life_steps=100)
-    grads = [torch.randn_like(weight) for weight in optimizer.weights]
-    replay(benchmark, lambda: optimizer.update(grads))
+    if kernels == "torch":
+        stock = torch.optim.Adam(net.parameters(), fused=True, capturable=CUDA)
+        for weight in net.parameters():
+            weight.grad = torch.randn_like(weight)
+        measure(benchmark, stock.step)
+    else:  # which also writes the 16-bit weights
+        ours = Optimizer(net, 2e-4, (0.5, 0.999), DTYPE, kernels == "triton")
+        grads = [torch.randn_like(weight) for weight in ours.weights]
+        measure(benchmark, lambda: ours.update(grads))

@@ -15,7 +15,6 @@ from .plan import (
     hardware,
     kernels_obstacle,
     native_precision,
-    usable_cores,
 )
 
 
@@ -39,7 +38,7 @@ def findings(device: str | None = None) -> list[tuple[str, bool, str]]:
     no_kernels, no_compile = kernels_obstacle(chosen, precision) if cuda else no_gpu, compile_obstacle(chosen)
     dali = has_dali()
     return [
-        ("Device", True, f"{hardware(chosen)}, {usable_cores()} threads"),
+        ("Device", True, hardware(chosen)),
         ("CUDA graph", cuda, "each step is one replay" if cuda else no_gpu),
         (
             "Mixed precision",

@@ -39,6 +39,8 @@ class Learner:
             try:
                 self._prepare(say)
                 return
+            except UserError:  # from the data
+                raise
             except torch.OutOfMemoryError:
                 raise UserError("the device ran out of memory: lower --batch or --size") from None
             except Exception as fault:

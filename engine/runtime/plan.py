@@ -19,8 +19,9 @@ from ganforge.kernels.race import Verdict, source_hash
 
 KERNELS = {"triton": "Triton kernels", "cpu": "oneDNN with tuned layer forms", "torch": "PyTorch operators"}
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_TORCH_THREADS = torch.get_num_threads()  # before any run sets its own
 
-# Compiling saves a few percent of a GPU step, so only a run at least this long earns back its start-up.
+# Compiling fuses only the few small operators around the kernels, so a short run is not worth its start-up.
 COMPILE_FROM_SECONDS, COMPILE_FROM_STEPS = 300, 300_000
 
 
@@ -46,7 +47,7 @@ class Plan:
 
     def describe(self) -> list[str]:
         path = [self.precision, "channels-last", KERNELS[self.kernels]]
-        path += ["compiled"] * self.compile + ["one CUDA graph" if self.graph else f"{self.threads} threads"]
+        path += ["compiled"] * self.compile + ["one CUDA graph" if self.graph else f"threads={self.threads}"]
         lines = [self.hardware, ", ".join(path)]
         if self.verdicts:
             lost = [name for name, verdict in self.verdicts.items() if verdict.tile is None]
@@ -69,7 +70,7 @@ def choose_device(name: str | None) -> torch.device:
 
 def usable_cores() -> int:
     """PyTorch counts physical cores, but does not see a container's quota."""
-    return min(torch.get_num_threads(), cpu_count())
+    return min(_TORCH_THREADS, cpu_count())
 
 
 def native_precision(device: torch.device) -> str:
@@ -88,7 +89,7 @@ def hardware(device: torch.device) -> str:
         name += f", Triton {triton.__version__}, kernels {source_hash()[:8]}" if INSTALLED else ""
     else:
         name = f"{platform.machine()} CPU, {torch.backends.cpu.get_cpu_capability()}"
-        name += " with bf16" * (native_precision(device) == "bf16")
+        name += " with bf16" * (native_precision(device) == "bf16") + f", {usable_cores()} cores"
     return f"{name}, torch {torch.__version__}"
 
 

@@ -100,6 +100,16 @@ def test_a_plan_is_reused_only_on_its_hardware():
     assert make(stored=replace(stored, hardware="another")).plan == make().plan
 
 
+def test_threads_follow_the_machine_not_an_earlier_run(monkeypatch):
+    monkeypatch.setattr(plan_module, "_TORCH_THREADS", 4)
+    monkeypatch.setattr(plan_module, "cpu_count", lambda: 2)
+    make(threads=1)
+    roomy = make().plan
+    assert roomy.threads == 2
+    monkeypatch.setattr(plan_module, "cpu_count", lambda: 1)
+    assert make(stored=roomy).plan.threads == 1
+
+
 def test_a_path_asked_for_by_name_must_exist(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(UserError, match=r"compile=true cannot be used: no compiler"):
