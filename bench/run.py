@@ -101,21 +101,16 @@ def measure(
 
 def summarise(rows: dict[str, dict[str, Any]], batch: int, floor_seconds: float) -> None:
     """Adds the figures. A ratio is the median of the rounds' own ratios."""
-    best = min(
-        (row for row in rows.values() if row["stock"]), key=lambda row: statistics.median(row["times"])
-    )
+
+    def over(rival: dict[str, Any]) -> float:
+        return statistics.median(theirs / ours for theirs, ours in zip(rival["times"], times, strict=True))
+
     for row in rows.values():
         seconds = statistics.median(times := row["times"])
-        row["ms"], row["images_per_second"], row["share_of_peak"] = (
-            seconds * 1000,
-            batch / seconds,
-            floor_seconds / seconds,
-        )
-        row["spread"] = (max(times) - min(times)) / seconds / 2
-        for key, rival in (("over_eager", rows[EAGER]), ("over_best_stock", best)):
-            row[key] = statistics.median(
-                theirs / ours for theirs, ours in zip(rival["times"], times, strict=True)
-            )
+        row["ms"], row["images_per_second"] = seconds * 1000, batch / seconds
+        row["share_of_peak"], row["spread"] = floor_seconds / seconds, (max(times) - min(times)) / seconds / 2
+        row["over_eager"] = over(rows[EAGER])
+        row["over_best_stock"] = min(over(rival) for rival in rows.values() if rival["stock"])
 
 
 def show(rows: dict[str, dict[str, Any]]) -> None:
@@ -172,8 +167,9 @@ def main(argv: list[str]) -> None:
         n: e for n, e in entries.items() if n in (EAGER, OURS) or not any(text in n for text in options.skip)
     }
 
+    peak = ceiling.peak_flops(device, DTYPES[precision])  # and again after, in case the machine was busy
     rows = measure(entries, device.type, options.rounds)
-    flops, peak = ceiling.step_flops(config), ceiling.peak_flops(device, DTYPES[precision])
+    flops, peak = ceiling.step_flops(config), max(peak, ceiling.peak_flops(device, DTYPES[precision]))
     summarise(rows, config.batch, flops / peak)
     versions = {name: version(name) for name in ["ganforge", "torch", *["triton"] * INSTALLED]}
     print(f"dcgan-2015, {options.size} px, batch {config.batch}: {flops / 1e9:.0f} GFLOP a step")
