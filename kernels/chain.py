@@ -18,7 +18,7 @@ from torch import Tensor
 
 from . import norm, passes
 from .launch import cdiv
-from .shapes import Geometry, Pass, Tail
+from .shapes import Geometry, Pass, Tail, large_side
 from .tail import Outputs, apply_tail
 
 
@@ -74,7 +74,7 @@ def _blocks(x: Tensor, parameters: Sequence[Tensor], settings: Sequence[float], 
         if channels != (k if s.transposed else c):
             raise ValueError(f"a block for {k if s.transposed else c} input channels was given {channels}")
         if s.transposed:
-            h, w = ((n - 1) * stride - 2 * pad + taps + int(s.output_pad) for n, taps in ((h, r), (w, q)))
+            h, w = (large_side(n, taps, stride, pad, int(s.output_pad)) for n, taps in ((h, r), (w, q)))
         g = Geometry(h, w, c, k, r, q, stride, pad)
         if min(g.H, g.W, g.P, g.Q) < 1:
             raise ValueError(f"an input of {x.shape[1]}x{x.shape[2]} is too small for these blocks")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from . import cpu, passes
 from .launch import obstacle
-from .shapes import Geometry, Pass
+from .shapes import Geometry, Pass, large_side
 from .tail import Outputs
 
 # Each pass is the derivative of one trilinear form of (large, small, weight) by the one that it returns.
@@ -67,7 +67,7 @@ def convolve(
     """On [N, C, H, W] tensors, in the type of `x`. An `output_padding` makes it a transposed convolution."""
     (k, c, r, s), (h, w) = weight.shape, x.shape[2:]
     if output_padding is not None:
-        h, w = ((n - 1) * stride - 2 * padding + taps + output_padding for n, taps in ((h, r), (w, s)))
+        h, w = (large_side(n, taps, stride, padding, output_padding) for n, taps in ((h, r), (w, s)))
     x, weight = x.permute(0, 2, 3, 1), weight.permute(0, 2, 3, 1).to(x.dtype)
     kind, geometry = "down" if output_padding is None else "up", [h, w, c, k, r, s, stride, padding]
     return _Differentiable.apply(kind, x, weight, geometry, triton).permute(0, 3, 1, 2)

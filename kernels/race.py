@@ -84,7 +84,8 @@ def error(
     job: Pass, tile: Tile | None, a: Tensor, b: Tensor, to: Outputs, truth: tuple[Tensor, Tensor | None]
 ) -> float:
     """Relative error of the stored tensor or of the sums, whichever is worse. A missed store gives NaN."""
-    (out, sums), _ = truth, to.out.fill_(math.nan)
+    out, sums = truth
+    to.out.fill_(math.nan)
     partial = passes.run_with(job, tile, a, b, to)
     size = out.norm().clamp(min=1e-30)
     errors = [((partial if job.kind == "weight" else to.out) - out).norm() / size]

@@ -16,6 +16,11 @@ import torch
 from .launch import cdiv, chip_of
 
 
+def large_side(small: int, taps: int, stride: int, pad: int, output_pad: int) -> int:
+    """The height or width that a transposed convolution gives."""
+    return (small - 1) * stride - 2 * pad + taps + output_pad
+
+
 @dataclass(frozen=True)
 class Geometry:
     H: int

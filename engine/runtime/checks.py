@@ -10,6 +10,7 @@ import torch
 from filelock import FileLock
 from torch import Tensor
 
+from ganforge.files import write_atomic
 from ganforge.kernels.dialect import triton
 from ganforge.kernels.race import Verdict, race
 from ganforge.kernels.shapes import Pass
@@ -29,11 +30,7 @@ def cached_race(jobs: list[Pass], device: torch.device, forced: bool) -> dict[st
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():
-            draft = path.with_suffix(".part")
-            draft.write_text(
-                json.dumps({name: asdict(each) for name, each in race(jobs, device, forced).items()})
-            )
-            draft.replace(path)
+            write_atomic(path, json.dumps(race(jobs, device, forced), default=asdict).encode())
         return {name: Verdict.from_dict(each) for name, each in json.loads(path.read_text()).items()}
 
 

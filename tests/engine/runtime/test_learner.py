@@ -7,6 +7,7 @@ from bench import workload
 from ganforge.errors import UserError
 from ganforge.kernels import race
 from ganforge.kernels.shapes import Tile
+from ganforge.runtime import checks
 from ganforge.runtime import learner as learner_module
 from ganforge.runtime import plan as plan_module
 from ganforge.runtime.learner import Learner
@@ -182,3 +183,15 @@ def test_a_wrong_kernel_is_left_out_or_refused(monkeypatch, tmp_path):
     assert all(verdict.tile is None for name, verdict in plan.verdicts.items() if name.startswith("weight"))
     with pytest.raises(UserError, match="left out of weight"):
         make("cuda", kernels="triton")
+
+
+@pytest.mark.triton
+def test_a_race_is_run_once_and_read_back_whole(monkeypatch, tmp_path):
+    verdicts = {
+        "up": race.Verdict(Tile("gather", 64, 64, 64), 1.0, 2.0),
+        "down": race.Verdict(None, None, 3.0, ("x",)),
+    }
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    for outcome in (verdicts, {}):
+        monkeypatch.setattr(checks, "race", lambda *_, outcome=outcome: outcome)
+        assert checks.cached_race([], torch.device("cpu"), forced=False) == verdicts
