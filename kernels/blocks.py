@@ -56,20 +56,27 @@ class ConvBlock(nn.Sequential):
         )
         return settings, parameters, running
 
-    def unfused(self, x: Tensor, cpu_forms: bool) -> Tensor:
+    def unfused(self, x: Tensor, kernels: Kernels, twice: bool = False) -> Tensor:
+        """Differentiable to any order: only the convolution is not PyTorch's own."""
         conv: Any = self[0]
-        if cpu_forms:
+        if kernels != "torch":
             extra = conv.output_padding[0] if conv.transposed else None
-            x = convolve(x, conv.weight, conv.stride[0], conv.padding[0], extra, triton=False)
+            x = convolve(x, conv.weight, conv.stride[0], conv.padding[0], extra, triton=kernels == "triton")
             x = x if conv.bias is None else x + conv.bias.to(x.dtype)[:, None, None]
             if len(self) == 2 and getattr(self[1], "inplace", False):  # on a view, autograd would copy thrice
                 return nn.functional.leaky_relu(x, getattr(self[1], "negative_slope", 0.0))
-        for layer in list(self)[int(cpu_forms) :]:
-            x = layer(x)
+        elif conv.bias is not None and conv.bias.dtype != x.dtype:  # an fp32 bias beside 16-bit filters
+            x = torch.func.functional_call(conv, {"bias": conv.bias.to(x.dtype)}, x)
+        else:
+            x = conv(x)
+        for layer in list(self)[1:]:
+            # BatchNorm's second derivative holds variance^-1.5, which overflows fp16.
+            widen = twice and x.dtype == torch.float16 and isinstance(layer, nn.BatchNorm2d)
+            x = layer(x.float()).half() if widen else layer(x)
         return x
 
-    def forward(self, input: Tensor, groups: int = 1) -> Tensor:
-        return _run([self], input, groups, self.kernels)
+    def forward(self, input: Tensor, groups: int = 1, twice: bool = False) -> Tensor:
+        return _run([self], input, groups, twice, self.kernels)
 
 
 class ConvTransposeBNReLU(ConvBlock):
@@ -101,18 +108,22 @@ class BlockChain(nn.Sequential):
 
     kernels: Kernels = "auto"
 
-    def forward(self, input: Tensor, groups: int = 1) -> Tensor:
-        """With `groups`, each equal run of the batch is normalised as if it were a call of its own."""
-        return _run(list(self), input, groups, self.kernels)  # type: ignore[arg-type]
+    def forward(self, input: Tensor, groups: int = 1, twice: bool = False) -> Tensor:
+        """With `groups`, each equal run of the batch is normalised as if it were a call of its own.
+
+        `twice` gives up fusion for a result that can be differentiated twice, as a gradient penalty needs.
+        """
+        return _run(list(self), input, groups, twice, self.kernels)  # type: ignore[arg-type]
 
 
-def _run(blocks: Sequence[ConvBlock], x: Tensor, groups: int, kernels: Kernels) -> Tensor:
+def _run(blocks: Sequence[ConvBlock], x: Tensor, groups: int, twice: bool, kernels: Kernels) -> Tensor:
     if x.shape[0] % groups:
         raise ValueError(f"a batch of {x.shape[0]} does not split into {groups} groups")
     # Autocast skips custom ops, so follow it by hand.
     cast = x.device.type != "meta" and x.dtype != torch.float64 and torch.is_autocast_enabled(x.device.type)
     dtype = torch.get_autocast_dtype(x.device.type) if cast else x.dtype
     modes = {layer.training for block in blocks for layer in block if isinstance(layer, nn.BatchNorm2d)}
+    groups = groups if modes else 1  # they matter only to a BatchNorm
     why_not = None if kernels == "torch" or x.is_meta else obstacle(x.device, dtype)
     if False in modes and (True in modes or torch.is_grad_enabled()):
         why_not = "a BatchNorm in eval mode is fused only for inference, under torch.no_grad()"
@@ -126,10 +137,10 @@ def _run(blocks: Sequence[ConvBlock], x: Tensor, groups: int, kernels: Kernels) 
     elif kernels == "auto":
         kernels = "torch" if why_not or x.is_meta else "triton"
 
-    if kernels != "triton":
+    if kernels != "triton" or twice:
         parts = list(x.to(dtype).chunk(groups)) if groups > 1 else [x.to(dtype)]
         for block in blocks:
-            parts = [block.unfused(part, kernels == "cpu") for part in parts]
+            parts = [block.unfused(part, kernels, twice) for part in parts]
         return torch.cat(parts) if groups > 1 else parts[0]
 
     settings, parameters, running = [], [], []

@@ -218,8 +218,7 @@ class TrainingChain(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():  # a second derivative would be silently wrong
             raise RuntimeError(
-                "fused blocks have first derivatives only: for a gradient penalty, set their `kernels` to "
-                "'torch', or use ganforge.kernels.conv2d with torch.nn.BatchNorm2d"
+                "fused blocks have first derivatives only: for a gradient penalty, call them with twice=True"
             )
         x, out, maps, coefficients, *parameters = ctx.saved_tensors
         of_input, of_parameters = ctx.wanted
