@@ -77,7 +77,7 @@ def check(capability: int, precision: str, depth: int = 3) -> tuple[int, list[st
     with compile_only(chip) as built, passes.choosing(first):
         task.step()
         with torch.no_grad():
-            task.g.eval()(task.latents)
+            task.g.eval()(task.latents[0])
         named = {binary.hash: (binary, binary.name, None) for binary in built}
         for job in jobs:
             operands = example(job, torch.device("cpu"))

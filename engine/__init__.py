@@ -6,10 +6,33 @@ from typing import TYPE_CHECKING, Any
 
 from ganforge.errors import UserError
 
-__all__ = ["UserError", "doctor", "export", "inspect", "load", "recipes", "resume", "sample", "train"]
+__all__ = [
+    "UserError",
+    "doctor",
+    "eval",
+    "export",
+    "inspect",
+    "interpolate",
+    "load",
+    "recipes",
+    "resume",
+    "sample",
+    "train",
+]
 
 if TYPE_CHECKING:
-    from ganforge.commands import doctor, export, inspect, load, recipes, resume, sample, train
+    from ganforge.commands import (
+        doctor,
+        eval,
+        export,
+        inspect,
+        interpolate,
+        load,
+        recipes,
+        resume,
+        sample,
+        train,
+    )
 else:
 
     def __getattr__(name: str) -> Any:

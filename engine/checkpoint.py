@@ -14,7 +14,7 @@ from ganforge.files import write_atomic
 if TYPE_CHECKING:
     from torch import Tensor
 
-FORMAT = 1
+FORMAT = 2  # format 1 lacks some fields of the header and its settings, and means their defaults
 MODEL = "model."  # the prefix of the generator that is sampled and exported
 
 
@@ -31,6 +31,9 @@ class Header:
     plan: str | None = None
     step: int = 0
     seconds: float = 0.0
+    classes: tuple[str, ...] = ()  # of a conditional model
+    best: bool = True  # when it was written, no earlier checkpoint was better
+    lowest: float | None = None  # the lowest score of any checkpoint so far
 
     def left(self) -> tuple[int | None, float | None]:
         """The steps and the seconds that remain of the budget. One of them is None."""
@@ -50,15 +53,18 @@ def write(path: Path, header: Header, tensors: "dict[str, Tensor]") -> None:
     write_atomic(path, save(tensors, metadata))
 
 
-def read(path: Path, prefix: str = "") -> "tuple[Header, dict[str, Tensor]]":
-    """The header, and the tensors whose names start with `prefix`, without it."""
+def read(path: Path, prefix: str | None = "") -> "tuple[Header, dict[str, Tensor]]":
+    """The header, and the tensors whose names start with `prefix`, without it. None reads no tensors."""
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
             if int(metadata["format_version"]) > FORMAT:
                 raise UserError(f"{path} was written by a newer ganforge; upgrade to open it")
             values = json.loads(metadata["header"])
-            header = Header(**values | {"config": Config().updated(values["config"])})
+            config, classes = Config().updated(values["config"]), tuple(values.get("classes", ()))
+            header = Header(**values | {"config": config, "classes": classes})
+            if prefix is None:
+                return header, {}
             names = (name for name in file.keys() if name.startswith(prefix))  # noqa: SIM118
             # Copied out of the memory map, so that training can delete the file on any platform.
             return header, {name.removeprefix(prefix): file.get_tensor(name).clone() for name in names}

@@ -1,6 +1,7 @@
 """The command line: a thin layer over the Python commands. Results go to stdout, the rest to stderr."""
 
 import io
+import json
 import shlex
 import signal
 import sys
@@ -25,6 +26,10 @@ app = typer.Typer(
 
 Data = Annotated[str, Argument(metavar="DATA", help="A folder or zip of images, a public set, or `demo`.")]
 RunFolder = Annotated[str, Argument(metavar="RUN", help="A run folder.")]
+ModelPath = Annotated[str, Argument(metavar="MODEL", help="A run folder or an exported .onnx file.")]
+Seed = Annotated[int, Option(metavar="S", help="Each seed is an endless series of images.")]
+Class = Annotated[str | None, Option("--class", metavar="NAME", help="[default: each class in turn]")]
+Truncation = Annotated[float, Option(metavar="T", help="Below 1, images are more typical and less varied.")]
 Size = Annotated[str | None, Option(metavar="64|WxH", help="Image size in pixels.")]
 Steps = Annotated[int | None, Option(metavar="N", help="Stop after this many steps in all.")]
 Epochs = Annotated[
@@ -44,7 +49,7 @@ def _next(command: str, path: object) -> None:
     _print(f"Next: ganforge {command} {shlex.quote(str(path))}")
 
 
-def _settings(pairs: list[str] | None, **flags: Any) -> dict[str, Any]:
+def _settings(pairs: list[str] | None, known: type | None = None, **flags: Any) -> dict[str, Any]:
     from ganforge.config import Config
     from ganforge.parsing import parse
 
@@ -56,7 +61,7 @@ def _settings(pairs: list[str] | None, **flags: Any) -> dict[str, Any]:
         if flags.get(key) is not None:
             raise UserError(f"{key} is given by both --{key} and --set; keep one")
         settings[key] = value
-    return parse(Config, settings)
+    return parse(known or Config, settings)
 
 
 @app.command()
@@ -71,13 +76,14 @@ def train(
     epochs: Epochs = None,
     minutes: Minutes = None,
     device: Device = None,
+    from_run: Annotated[str | None, Option("--from", metavar="RUN", help="Start from its weights.")] = None,
     pairs: Set = None,
 ) -> None:
     """Train a generator on your images."""
     settings = _settings(
         pairs, size=size, batch=batch, seed=seed, steps=steps, epochs=epochs, minutes=minutes
     )
-    _next("sample", ganforge.train(data, out, recipe=recipe, device=device, **settings))
+    _next("sample", ganforge.train(data, out, recipe=recipe, from_run=from_run, device=device, **settings))
 
 
 @app.command()
@@ -97,17 +103,70 @@ def resume(
 
 @app.command()
 def sample(
-    model: Annotated[str, Argument(metavar="MODEL", help="A run folder or an exported .onnx file.")],
+    model: ModelPath,
     count: Annotated[int, Option(metavar="N", help="How many images.")] = 16,
     out: Annotated[str | None, Option(metavar="DIR", help="[default: a new folder by the model]")] = None,
-    seed: Annotated[int, Option(metavar="S", help="Each seed is an endless series of images.")] = 0,
+    seed: Seed = 0,
+    class_name: Class = None,
+    truncation: Truncation = 1.0,
     grid: Annotated[bool, Option("--grid", help="Write one sheet instead of a file an image.")] = False,
     checkpoint: Checkpoint = "best",
     device: Device = None,
 ) -> None:
     """Draw images from a trained generator."""
-    paths = ganforge.sample(model, count, out, seed=seed, grid=grid, checkpoint=checkpoint, device=device)
+    paths = ganforge.sample(
+        model, count, out, seed=seed, grid=grid, class_name=class_name, truncation=truncation,
+        checkpoint=checkpoint, device=device,
+    )  # fmt: skip
     _print(f"Wrote {paths[0]}" if len(paths) == 1 else f"Wrote {count:,} images to {paths[0].parent}")
+
+
+@app.command()
+def interpolate(
+    model: ModelPath,
+    out: Annotated[str | None, Option(metavar="FILE.gif", help="[default: a new file by the model]")] = None,
+    count: Annotated[int | None, Option(metavar="N", help="How many tiles. [default: up to 16]")] = None,
+    seed: Seed = 0,
+    class_name: Class = None,
+    truncation: Truncation = 1.0,
+    checkpoint: Checkpoint = "best",
+    device: Device = None,
+) -> None:
+    """Write a looping animation that morphs from image to image."""
+    path = ganforge.interpolate(
+        model, out, count=count, seed=seed, class_name=class_name, truncation=truncation,
+        checkpoint=checkpoint, device=device,
+    )  # fmt: skip
+    _print(f"Wrote {path}")
+
+
+@app.command()
+def eval(
+    model: Annotated[str, Argument(metavar="MODEL|DIR", help="A run, an .onnx file or a folder of images.")],
+    data: Annotated[str, Option("--data", metavar="DATA", help="The real images.")],
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    out: Annotated[str | None, Option(metavar="FILE.png", help="The picture of nearest pairs.")] = None,
+    count: Annotated[
+        int | None, Option(metavar="N", help="Images to judge. [default: 2000, or all of DIR]")
+    ] = None,
+    real_count: Annotated[int | None, Option(metavar="N", help="Real images to use. [default: all]")] = None,
+    features: Annotated[str, Option(metavar="dinov2|inception|DIR", help="The judging network.")] = "dinov2",
+    size: Size = None,
+    seed: Seed = 0,
+    checkpoint: Checkpoint = "best",
+    device: Device = None,
+    pairs: Set = None,
+) -> None:
+    """Measure picture quality against real images, and look for copies of them."""
+    from dataclasses import asdict
+
+    from ganforge.data.settings import DataSettings
+
+    found = ganforge.eval(
+        model, data, out, count=count, real_count=real_count, seed=seed, features=features,
+        checkpoint=checkpoint, device=device, **_settings(pairs, DataSettings, size=size),
+    )  # fmt: skip
+    _print(json.dumps(asdict(found)) if as_json else "\n".join(found.lines()))
 
 
 @app.command()

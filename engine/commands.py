@@ -1,155 +1,32 @@
 """The commands, as Python functions. Each imports torch only if and when it needs it."""
 
-import os
-import time
-from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from ganforge import recipe as recipe_files
-from ganforge.checkpoint import MODEL, Header
-from ganforge.config import PLAN, RESUMABLE, Config
 from ganforge.errors import UserError
-from ganforge.files import unused, write_atomic
+from ganforge.files import make_way, unused, write_atomic
 from ganforge.model import Model, from_onnx
-from ganforge.progress import clock, say
+from ganforge.progress import say
 from ganforge.run import Run
+from ganforge.training import DEFAULT_RECIPE, device_of, readable, resume, train
 
 if TYPE_CHECKING:
-    import torch
-
-    from ganforge.data.dataset import Dataset
     from ganforge.data.inspection import Report
-    from ganforge.data.sources import Data
+    from ganforge.metrics.evaluation import Evaluation
 
-DEFAULT_RECIPE = "dcgan"
-
-
-def train(
-    data: Any,
-    out: str | Path | None = None,
-    *,
-    recipe: str | Path = DEFAULT_RECIPE,
-    device: str | None = None,
-    **settings: Any,
-) -> Path:
-    """Train on a folder, a named set or an array of images, and return the new run folder.
-
-    Any setting may be given as a keyword: `train("photos", size=32, minutes=5)`.
-    """
-    zero = time.monotonic()
-    configs = {kind: config.updated(settings) for kind, config in recipe_files.read(recipe).items()}
-    source = _source(data)
-    run = Run(out or unused(Path("runs"), f"{Path(source or 'arrays').stem}-{Path(recipe).stem}"))
-    with run.created():
-        chosen = _device(device)
-        config = configs["cuda" if chosen.type == "cuda" else "cpu"]
-        with closing(_open(data, config, chosen, run)) as dataset:
-            config = replace(config, size=dataset.size, channels=dataset.channels)
-            header = Header(config, str(recipe), source, dataset.fingerprint, dataset.count, device == "cpu")
-            _fit(run, header, dataset, zero)
-    return run.path
-
-
-def resume(run: str | Path, *, data: Any = None, device: str | None = None, **settings: Any) -> Path:
-    """Continue a run exactly. `steps` and `epochs` are its new total; `minutes` are extra time."""
-    began = time.monotonic()
-    folder = Run(run)
-    folder.choose()  # a lock file is left only in what is known to be a run
-    with folder.locked():
-        header, state = folder.load()
-        stored = (
-            recipe_files.read(folder.config_file)["cpu"] if folder.config_file.exists() else header.config
-        )
-        config = stored.updated(settings)
-        if settings.get("minutes") is not None:
-            config = replace(config, minutes=(config.minutes or 0) + header.seconds / 60)
-        changes = config.changes(header.config)
-        for key in changes.keys() - RESUMABLE:
-            raise UserError(
-                f"{key} cannot change under resume, by --set or in config.toml: this run has "
-                f"{key} = {getattr(header.config, key)}. Put that back, or train a new run"
-            )
-        header = replace(header, config=config, plan=None if changes.keys() & PLAN else header.plan)
-        if header.finished():
-            say(f"{folder.path} has used its budget, at step {header.step:,}; raise --steps or add --minutes")
-            return folder.path
-        device = device or ("cpu" if header.cpu_only else None)
-        header = replace(
-            header, cpu_only=device == "cpu", data=header.data if data is None else _source(data)
-        )
-        data = _stored_source(header) if data is None else data
-        with closing(_open(data, config, _device(device), folder)) as dataset:
-            if dataset.fingerprint != header.fingerprint:
-                say(f"Warning: the data changed ({header.count:,} images then, {dataset.count:,} now)")
-            header = replace(header, fingerprint=dataset.fingerprint, count=dataset.count)
-            _fit(folder, header, dataset, began - header.seconds, state)
-    return folder.path
-
-
-def _readable(data: Any) -> "Data":
-    return data if isinstance(data, str | os.PathLike) else np.asarray(data)
-
-
-def _source(data: Any) -> str | None:
-    """How to find `data` again from any working folder."""
-    if not isinstance(data, str | os.PathLike):
-        return None
-    path = Path(data).expanduser()
-    return str(
-        path.resolve() if path.exists() and not Run(path).saved() else data
-    )  # a run may be called demo
-
-
-def _stored_source(header: Header) -> str:
-    if header.data is None or (os.path.isabs(header.data) and not os.path.exists(header.data)):
-        where = f"is no longer at {header.data}" if header.data else "was given as arrays"
-        raise UserError(f"the run's data {where}; give it with --data (`data=` in Python)")
-    return header.data
-
-
-def _device(name: str | None) -> "torch.device":
-    from ganforge.runtime.plan import choose_device
-
-    return choose_device(name)
-
-
-def _open(data: Any, config: Config, device: "torch.device", run: Run) -> "Dataset":
-    from ganforge.data.dataset import open_dataset
-
-    return open_dataset(_readable(data), config, device=device, exclude=(run.path,), say=say)
-
-
-def _fit(
-    run: Run, header: Header, dataset: "Dataset", zero: float, state: "dict[str, torch.Tensor] | None" = None
-) -> None:
-    from ganforge.runtime.learner import Learner
-    from ganforge.runtime.plan import Plan
-    from ganforge.trainer import Trainer
-
-    config = header.config
-    steps_left, seconds_left = replace(header, seconds=time.monotonic() - zero).left()
-    if seconds_left is not None and seconds_left <= 0:
-        say("Warning: start-up has used all the time given; add more with `ganforge resume --minutes`")
-    budget = f"{steps_left:,} steps" if seconds_left is None else clock(seconds_left)
-    say(
-        f"Training {header.recipe} in {run.path} for {budget} from step {header.step:,}: {header.count:,} "
-        f"images of {'x'.join(map(str, (*dataset.size, dataset.channels)))}, batch {config.batch}"
-    )
-    batches = dataset.batches(config.batch, config.seed)
-    stored = Plan.from_json(header.plan) if header.plan else None
-    learner = Learner(
-        config, batches, stored=stored, steps_left=steps_left, seconds_left=seconds_left, say=say
-    )
-    say("\n".join(learner.plan.describe()))
-    if state is not None:
-        learner.load({name: value for name, value in state.items() if not name.startswith(MODEL)})
-        state.clear()  # the caller's copy would otherwise stay in memory for the whole run
-        run.rewind(header.step)
-    Trainer(run, replace(header, plan=learner.plan.to_json()), learner, batches.images.device, zero).train()
+__all__ = [
+    "doctor",
+    "eval",
+    "export",
+    "inspect",
+    "interpolate",
+    "load",
+    "recipes",
+    "resume",
+    "sample",
+    "train",
+]
 
 
 def load(model: str | Path, *, checkpoint: str | int = "best", device: str | None = None) -> Model:
@@ -164,7 +41,16 @@ def load(model: str | Path, *, checkpoint: str | int = "best", device: str | Non
         return from_onnx(path, device)
     from ganforge.rendering import as_model, restore
 
-    return as_model(*restore(Run(path), checkpoint), _device(device))
+    return as_model(*restore(Run(path), checkpoint), device_of(device))
+
+
+def _beside(model: str | Path, stem: str, suffix: str = "") -> Path:
+    """A new name for something made from a model: in a run's `samples/`, or beside a file or folder."""
+    path = Path(model).expanduser()
+    if Run(path).saved():
+        return unused(Run(path).samples, stem, suffix)
+    path = path.resolve() if path.name in ("", "..") else path
+    return unused(path.parent, f"{path.name if path.is_dir() else path.stem}-{stem}", suffix)
 
 
 def sample(
@@ -174,30 +60,79 @@ def sample(
     *,
     seed: int = 0,
     grid: bool = False,
+    class_name: str | None = None,
+    truncation: float = 1.0,
     checkpoint: str | int = "best",
     device: str | None = None,
 ) -> list[Path]:
     """Write images as PNG files and return their paths. `load(model).sample` returns an array instead."""
     loaded = load(model, checkpoint=checkpoint, device=device)
     say(f"Sampling step {loaded.step:,} with {loaded.backend}")
+    out = out or _beside(model, f"seed{seed}")
+    return loaded.save(out, count, seed=seed, grid=grid, class_name=class_name, truncation=truncation)
+
+
+def interpolate(
+    model: str | Path,
+    out: str | Path | None = None,
+    *,
+    count: int | None = None,
+    seed: int = 0,
+    class_name: str | None = None,
+    truncation: float = 1.0,
+    checkpoint: str | int = "best",
+    device: str | None = None,
+) -> Path:
+    """Write a looping GIF in which each of `count` tiles morphs from image to image."""
+    loaded = load(model, checkpoint=checkpoint, device=device)
+    say(f"Interpolating step {loaded.step:,} with {loaded.backend}")
+    out = out or _beside(model, f"seed{seed}", ".gif")
+    return loaded.interpolate(out, count, seed=seed, class_name=class_name, truncation=truncation)
+
+
+def eval(
+    model: str | Path,
+    data: Any,
+    out: str | Path | None = None,
+    *,
+    count: int | None = None,
+    real_count: int | None = None,
+    seed: int = 0,
+    features: str = "dinov2",
+    checkpoint: str | int = "best",
+    device: str | None = None,
+    **settings: Any,
+) -> "Evaluation":
+    """Compare a run, an ONNX file or a folder of images with `data`. `out` is the picture of nearest pairs.
+
+    The keywords are data settings. They choose and fit the real images, on top of a run's own.
+    """
+    from ganforge.metrics import sets
+
     path = Path(model).expanduser()
-    home, stem = (Run(path).samples, "") if path.is_dir() else (path.parent, f"{path.stem}-")
-    return loaded.save(out or unused(home, f"{stem}seed{seed}"), count, seed=seed, grid=grid)
+    is_run = Run(path).checkpoints.is_dir()
+    if path.is_dir() and not is_run and checkpoint != "best":
+        raise UserError(f"{path} is a folder of images; --checkpoint chooses among those of a run folder")
+    subject = path if path.is_dir() and not is_run else load(path, checkpoint=checkpoint, device=device)
+    base = Run(path).load(checkpoint, None)[0].config if is_run else recipe_files.read(DEFAULT_RECIPE)["cpu"]
+    picture = Path(out).expanduser() if out else _beside(model, "nearest", ".png")
+    real = Path(data).expanduser().resolve() if isinstance(data, str | Path) else None
+    if not (out or is_run) and real and picture.resolve().is_relative_to(real):
+        picture = _beside(real, "nearest", ".png")  # inside, it would become a training image
+    make_way(picture)
+    options = sets.Options(count, real_count, seed, features, device_of(device))
+    return sets.evaluate(subject, readable(data), base, settings, options, picture, say)
 
 
 def export(run: str | Path, out: str | Path | None = None, *, checkpoint: str | int = "best") -> Path:
     """Write a run's generator as one ONNX file, once it is shown to give the run's pictures."""
     folder = Run(run)
-    folder.choose(checkpoint)
-    path = Path(out).expanduser() if out else unused(folder.path, "generator", ".onnx")
-    if os.path.lexists(path):
-        raise UserError(f"{path} exists and will not be replaced; choose another --out FILE.onnx")
+    folder.step_of(checkpoint)
+    make_way(path := Path(out).expanduser() if out else unused(folder.path, "generator", ".onnx"))
     from ganforge.rendering import as_onnx, restore
 
     generator, header = restore(folder, checkpoint)
-    data = as_onnx(generator, header)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_atomic(path, data)
+    write_atomic(path, data := as_onnx(generator, header))
     say(f"Exported step {header.step:,} ({len(data) / 1e6:.1f} MB); it matches the run within one grey level")
     return path
 
@@ -207,7 +142,7 @@ def inspect(data: Any, out: str | Path | None = None, **settings: Any) -> "Repor
     from ganforge.data.inspection import inspect as inspect_data
 
     config = recipe_files.read(DEFAULT_RECIPE)["cpu"].updated(settings)
-    return inspect_data(_readable(data), config, Path(out).expanduser() if out else None, say)
+    return inspect_data(readable(data), config, Path(out).expanduser() if out else None, say)
 
 
 def recipes(name: str | Path | None = None) -> dict[str, str] | str:

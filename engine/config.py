@@ -12,9 +12,10 @@ from ganforge.parsing import parse
 
 BUDGET = ("steps", "epochs", "minutes")
 PLAN = ("precision", "kernels", "compile", "graph", "deterministic", "threads")
-SAVING = ("checkpoint_every_minutes", "checkpoint_every_steps", "keep_checkpoints")
+SAVING = ("checkpoint_every_minutes", "checkpoint_every_steps", "keep_checkpoints", "tensorboard")
 LOADING = ("loader", "memory_gb", "cache_dir", "cache_gb", "workers")
 RESUMABLE = (*BUDGET, *PLAN, *SAVING, *LOADING)  # they change how a run is trained, never what
+NETWORKS = ("size", "channels", "latent", "width", "smooth", "d_norm", "conditional")  # they fix the weights
 
 
 def _within(default: Any, low: float, high: float = math.inf) -> Any:
@@ -31,6 +32,19 @@ class Config(DataSettings):
     # Networks
     latent: int = _within(100, 1, 4096)
     width: int = _within(64, 1, 512)  # channels next to the image; doubled at each halving, up to 8 times
+    smooth: bool = False  # G upsamples with filters that draw no checkerboard
+    d_norm: Literal["batch", "spectral", "none"] = "batch"
+    conditional: bool = False  # learn the data's classes, so that one can be asked for
+
+    # Loss
+    loss: Literal["non-saturating", "hinge", "least-squares", "wasserstein", "relativistic"] = (
+        "non-saturating"
+    )
+    penalty: Literal["none", "r1", "gp"] = "none"
+    penalty_weight: float = _within(10.0, 0)
+    penalty_every: int = _within(1, 1, 64)  # steps; its weight grows to match
+    label_flip: float = _within(0.0, 0, 0.5)  # share of real images that D is told are generated
+    augment: tuple[Literal["colour", "shift", "cutout"], ...] = ()
 
     # Update rule
     batch: int = _within(64, 1, 65536)
@@ -39,6 +53,8 @@ class Config(DataSettings):
     lr_d: float = _within(2e-4, 0, 1)
     beta1: float = _within(0.5, 0, 0.9999)
     beta2: float = _within(0.999, 0, 0.999999)
+    d_updates: int = _within(1, 1, 64)  # steps for each one that also updates G
+    g_updates: int = _within(1, 1, 16)  # in such a step
     ema_half_life_images: int = _within(0, 0)  # of the generator's weight average; 0 keeps none
 
     # Plan
@@ -57,7 +73,8 @@ class Config(DataSettings):
     # Saving
     checkpoint_every_minutes: float = _within(2.0, 0)
     checkpoint_every_steps: int = _within(0, 0)  # 0: go by the minutes
-    keep_checkpoints: int = _within(1, 1)
+    keep_checkpoints: int = _within(1, 1)  # besides the best
+    tensorboard: bool = False
 
     def updated(self, values: Mapping[str, Any]) -> Self:
         """With `values` checked and laid on top. A new budget replaces the old one, whatever its unit."""

@@ -4,6 +4,8 @@ import itertools
 import os
 from pathlib import Path
 
+from ganforge.errors import UserError
+
 
 def write_atomic(path: Path, data: bytes) -> None:
     """After a kill, a power cut or a full disk, `path` holds either what it held or all of `data`."""
@@ -22,3 +24,10 @@ def unused(folder: Path, stem: str, suffix: str = "") -> Path:
     """The first of `stem`, `stem-2`, `stem-3`... that `folder` does not hold."""
     paths = (folder / f"{stem}{f'-{n}' if n > 1 else ''}{suffix}" for n in itertools.count(1))
     return next(path for path in paths if not os.path.lexists(path))
+
+
+def make_way(*paths: Path) -> None:
+    """Refuse if any of these files of one folder exists; otherwise make the folder."""
+    if taken := next(filter(os.path.lexists, paths), None):
+        raise UserError(f"{taken} exists and will not be replaced; choose another --out")
+    paths[0].parent.mkdir(parents=True, exist_ok=True)

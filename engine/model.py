@@ -1,38 +1,50 @@
 """A trained generator, from a run or an ONNX file, behind one torch-free interface."""
 
-import os
+import json
+import unicodedata
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
 
 import numpy as np
 
 from ganforge.errors import UserError
 from ganforge.export.latents import LIMIT, latents
-from ganforge.pictures import png, sheet
+from ganforge.files import make_way, write_atomic
+from ganforge.parsing import nearest
+from ganforge.pictures import gif, png, sheet
 
 BATCH_PIXELS = 64 * 64 * 64  # bounds the memory of one forward pass
 GRID_PIXELS = 8192 * 8192
+FILM_PIXELS = 2**28
+STOPS, FRAMES_A_STOP = 6, 20  # of an interpolation
 
 
 @dataclass(frozen=True)
 class Model:
-    draw: Callable[[np.ndarray], np.ndarray]  # float32 latents [N, latent] -> uint8 [N, H, W, C]
+    draw: Callable[
+        ..., np.ndarray
+    ]  # float32 latents [N, latent], int64 labels [N] if any -> uint8 [N, H, W, C]
     latent: int
     size: tuple[int, int]  # width, height
     channels: int
     step: int
     backend: str  # what computes the pictures
+    classes: tuple[str, ...] = ()  # a label is a place in this; empty if the model is unconditional
 
-    def sample(self, count: int = 16, *, seed: int = 0) -> np.ndarray:
+    def sample(
+        self, count: int = 16, *, seed: int = 0, class_name: str | None = None, truncation: float = 1.0
+    ) -> np.ndarray:
         """Images 0 to `count - 1` of a seed, as uint8 [count, H, W, C]."""
-        _check(count, seed)
-        return np.concatenate(list(self._batches(count, seed)))
+        return np.concatenate(list(self._series(count, seed, class_name, truncation)))
 
-    def save(self, out: str | Path, count: int = 16, *, seed: int = 0, grid: bool = False) -> list[Path]:
+    def save(
+        self, out: str | Path, count: int = 16, *, seed: int = 0, grid: bool = False,
+        class_name: str | None = None, truncation: float = 1.0,
+    ) -> list[Path]:  # fmt: skip
         """Write those images into the folder `out`, one PNG each or one sheet. Replaces no file."""
-        _check(count, seed)
-        out = Path(out).expanduser()
+        batches, out = self._series(count, seed, class_name, truncation), Path(out).expanduser()
         if grid:
             if count * self.size[0] * self.size[1] > GRID_PIXELS:
                 raise UserError(f"{count} images are too many for one sheet; lower --count or drop --grid")
@@ -40,26 +52,81 @@ class Model:
         else:
             digits = max(6, len(str(count - 1)))
             paths = [out / f"seed{seed}-{index:0{digits}d}.png" for index in range(count)]
-        if taken := next(filter(os.path.lexists, paths), None):
-            raise UserError(f"{taken} exists and will not be replaced; choose another --out or --seed")
-        paths[0].parent.mkdir(parents=True, exist_ok=True)
-        batches = [[sheet(self.sample(count, seed=seed))]] if grid else self._batches(count, seed)
-        for path, image in zip(paths, (image for batch in batches for image in batch), strict=True):
+        make_way(*paths)
+        images = [sheet(np.concatenate(list(batches)))] if grid else (i for batch in batches for i in batch)
+        for path, image in zip(paths, images, strict=True):
             data = png(image)
             with path.open("xb") as file:
                 file.write(data)
         return paths
 
-    def _batches(self, count: int, seed: int) -> Iterator[np.ndarray]:
-        batch = max(1, BATCH_PIXELS // max(64 * 64, self.size[0] * self.size[1]))
-        for start in range(0, count, batch):
-            yield self.draw(latents(seed, range(start, min(start + batch, count)), self.latent))
+    def interpolate(
+        self, out: str | Path, count: int | None = None, *, seed: int = 0, class_name: str | None = None,
+        truncation: float = 1.0,
+    ) -> Path:  # fmt: skip
+        """Write a looping GIF of `count` tiles. Tile i visits images i, i + count, ... of the seed."""
+        count = min(4, max(1, 512 // max(self.size))) ** 2 if count is None else count
+        check_draw(count, seed, truncation)
+        if (out := Path(out).expanduser()).suffix.lower() != ".gif":
+            raise UserError(f"interpolate writes a GIF, so --out must end in .gif, not {out.name!r}")
+        if count * self.size[0] * self.size[1] * STOPS * FRAMES_A_STOP > FILM_PIXELS:
+            raise UserError(
+                f"{count} tiles of {self.size[0]}x{self.size[1]} are too many pixels; lower --count"
+            )
+        labels = self._labels(class_name)(np.arange(count))
+        make_way(out)
+        stops = truncation * latents(seed, range(STOPS * count), self.latent).reshape(STOPS, count, -1)
+        # A quarter circle between independent latents keeps their variance; a line would dull the middle.
+        path = (
+            np.cos(angle) * start + np.sin(angle) * end
+            for start, end in zip(stops, np.roll(stops, -1, 0), strict=True)
+            for angle in np.linspace(0, np.pi / 2, FRAMES_A_STOP, endpoint=False)
+        )
+        write_atomic(out, gif(sheet(np.concatenate(list(self.render(noise, labels)))) for noise in path))
+        return out
+
+    def render(self, noise: np.ndarray, labels: np.ndarray) -> Iterator[np.ndarray]:
+        """`draw` in batches that bound the memory. An unconditional model ignores `labels`."""
+        for start in range(0, len(noise), self._batch):
+            part = slice(start, start + self._batch)
+            yield self.draw(
+                noise[part].astype(np.float32), *[labels[part].astype(np.int64)] * bool(self.classes)
+            )
+
+    @property
+    def _batch(self) -> int:
+        return max(1, BATCH_PIXELS // max(64 * 64, self.size[0] * self.size[1]))
+
+    def _series(
+        self, count: int, seed: int, class_name: str | None, truncation: float
+    ) -> Iterator[np.ndarray]:
+        """Checks its arguments at once, and draws lazily."""
+        check_draw(count, seed, truncation)
+        labels = self._labels(class_name)
+        parts = (range(start, min(start + self._batch, count)) for start in range(0, count, self._batch))
+        inputs = ((truncation * latents(seed, part, self.latent), labels(np.array(part))) for part in parts)
+        return (batch for noise, chosen in inputs for batch in self.render(noise, chosen))
+
+    def _labels(self, class_name: str | None) -> Callable[[np.ndarray], np.ndarray]:
+        """From images' indices to their labels: the class named, or else each class in turn."""
+        if class_name is None:
+            return lambda indices: indices % max(len(self.classes), 1)
+        if not self.classes:
+            raise UserError("this model has no classes; train one that has with --set conditional=true")
+        if (name := unicodedata.normalize("NFC", str(class_name))) not in self.classes:
+            raise UserError(
+                f"the model has no class {name!r}; the nearest of its {len(self.classes):,} is "
+                f"{nearest(name, self.classes)!r}"
+            )
+        return lambda indices: np.full_like(indices, self.classes.index(name))
 
 
-def _check(count: int, seed: int) -> None:
+def check_draw(count: int, seed: int, truncation: float = 1.0) -> None:
     for name, value, low in (("count", count, 1), ("seed", seed, 0)):
         if not isinstance(value, int | np.integer) or not low <= value < LIMIT:
             raise UserError(f"{name} must be a whole number from {low} to {LIMIT - 1}, not {value!r}")
+    if not isinstance(truncation, Real) or not 0 <= truncation <= 2:
+        raise UserError(f"truncation must be a number from 0 to 2, where 1 is none, not {truncation!r}")
 
 
 def from_onnx(path: Path, device: str | None) -> Model:
@@ -72,4 +139,5 @@ def from_onnx(path: Path, device: str | None) -> Model:
         raise UserError(f"cannot run {path}: {error}") from None
     height, width, channels = session.output_shape
     step, backend = int(session.metadata["step"]), f"ONNX Runtime's {session.provider}"
-    return Model(session, session.inputs["latent"][0], (width, height), channels, step, backend)
+    classes = tuple(json.loads(session.metadata["classes"]))
+    return Model(session, session.inputs["latent"][0], (width, height), channels, step, backend, classes)

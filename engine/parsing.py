@@ -98,5 +98,6 @@ def _describe(hint: Any) -> str:
     if origin is Literal:
         return " or ".join(map(str, options))
     if origin is tuple:
-        return "a list such as a,b,c" if options[-1] is ... else "a number or a pair such as 96x64"
+        choices = f", from {', '.join(get_args(options[0]))}" if get_args(options[0]) else ""
+        return f"a list such as a,b,c{choices}" if options[-1] is ... else "a number or a pair such as 96x64"
     return _WORDS.get(hint, "text")

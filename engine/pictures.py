@@ -1,12 +1,14 @@
-"""uint8 images, [H, W, C], as sheets and PNG files."""
+"""uint8 images, [H, W, C], as sheets, PNG files and animations."""
 
 import io
 import math
+from collections.abc import Iterable
 
 import numpy as np
 from PIL import Image
 
 GAP = 2
+FRAME_MILLISECONDS = 50
 
 
 def sheet(images: np.ndarray) -> np.ndarray:
@@ -20,7 +22,23 @@ def sheet(images: np.ndarray) -> np.ndarray:
     return rows.reshape(down * (height + GAP), across * (width + GAP), channels)[:-GAP, :-GAP]
 
 
+def _image(pixels: np.ndarray) -> Image.Image:
+    return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
+
+
+def opaque(image: Image.Image) -> Image.Image:
+    """In RGB, on white."""
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+
+
 def png(image: np.ndarray) -> bytes:
-    buffer = io.BytesIO()
-    Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image).save(buffer, "PNG")
+    _image(image).save(buffer := io.BytesIO(), "PNG")
+    return buffer.getvalue()
+
+
+def gif(frames: Iterable[np.ndarray]) -> bytes:
+    """An endless loop. Each frame has a palette of its own."""
+    images = (opaque(_image(frame)) for frame in frames)
+    options = {"save_all": True, "append_images": images, "duration": FRAME_MILLISECONDS, "loop": 0}
+    next(images).save(buffer := io.BytesIO(), "GIF", **options)
     return buffer.getvalue()

@@ -14,19 +14,20 @@ from ganforge.export.description import Description, OnnxError
 from ganforge.export.latents import latents
 from ganforge.model import Model
 from ganforge.nets.dcgan import Generator
+from ganforge.nets.layers import fold
 from ganforge.run import Run
 
 
 class Pixels(nn.Module):
-    """Latents [N, Z] to uint8 images [N, H, W, C]."""
+    """Latents [N, Z], and labels [N] if the model has classes, to uint8 images [N, H, W, C]."""
 
     def __init__(self, generator: nn.Module) -> None:
         super().__init__()
         self.generator = generator
         self.eval()
 
-    def forward(self, latent: Tensor) -> Tensor:
-        levels = (self.generator(latent) + 1) * 127.5
+    def forward(self, latent: Tensor, label: Tensor | None = None) -> Tensor:
+        levels = (self.generator(latent, label) + 1) * 127.5
         return levels.round().clamp(0, 255).to(torch.uint8).permute(0, 2, 3, 1)
 
 
@@ -50,27 +51,36 @@ def restore(run: Run, which: str | int) -> tuple[nn.Module, Header]:
     """The generator in one of a run's checkpoints, on the CPU."""
     header, weights = run.load(which, MODEL)
     with torch.random.fork_rng(devices=[]):  # the initial weights must not use up the caller's seed
-        generator = Generator(header.config)
+        generator = Generator(header.config, len(header.classes))
     generator.load_state_dict(weights)
+    fold(generator)
     return generator, header
 
 
 def as_model(generator: nn.Module, header: Header, device: torch.device) -> Model:
     pixels = Pixels(generator).to(device)
 
-    def draw(latent: np.ndarray) -> np.ndarray:
+    def draw(latent: np.ndarray, label: np.ndarray | None = None) -> np.ndarray:
+        noise = torch.tensor(latent, dtype=torch.float32, device=device)
+        labels = None if label is None else torch.tensor(label, device=device)
         with torch.no_grad(), true_fp32(device):
-            return pixels(torch.tensor(latent, dtype=torch.float32, device=device)).contiguous().cpu().numpy()
+            return pixels(noise, labels).contiguous().cpu().numpy()
 
-    config = header.config
-    return Model(draw, config.latent, config.size, config.channels, header.step, f"torch on {device}")
+    config, backend = header.config, f"torch on {device}"
+    return Model(draw, config.latent, config.size, config.channels, header.step, backend, header.classes)
 
 
 def as_onnx(generator: nn.Module, header: Header) -> bytes:
     from ganforge.export.convert import convert
 
-    description = Description("generate", {"latent": "normal(0, 1)"}, {"image": "0..255"}, step=header.step)
-    examples = [torch.from_numpy(latents(0, range(5), header.config.latent))]
+    inputs, examples = (
+        {"latent": "normal(0, 1)"},
+        [torch.from_numpy(latents(0, range(5), header.config.latent))],
+    )
+    if classes := len(header.classes):
+        inputs["label"] = f"0..{classes - 1}"
+        examples.append(torch.arange(-1, 4) % classes)
+    description = Description("generate", inputs, {"image": "0..255"}, header.classes, header.step)
     try:
         return convert(Pixels(generator), description, examples)
     except OnnxError as error:

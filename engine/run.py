@@ -1,12 +1,11 @@
-"""The run folder: `config.toml`, `metrics.jsonl`, `samples/` and `checkpoints/`."""
+"""The run folder: `config.toml`, `metrics.jsonl`, `report.html`, `samples/` and `checkpoints/`."""
 
-import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from filelock import FileLock, Timeout
 
@@ -19,12 +18,15 @@ from ganforge.files import write_atomic
 if TYPE_CHECKING:
     from torch import Tensor
 
+T = TypeVar("T")
+
 
 class Run:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
         self.config_file = self.path / "config.toml"
         self.metrics_file = self.path / "metrics.jsonl"
+        self.report_file = self.path / "report.html"
         self.samples = self.path / "samples"
         self.checkpoints = self.path / "checkpoints"
         self._lock_file = self.path / ".lock"
@@ -67,37 +69,52 @@ class Run:
 
     def saved(self) -> dict[int, Path]:
         """The checkpoints by step, oldest first."""
-        names = (re.fullmatch(r"step-(\d+)\.safetensors", path.name) for path in self.checkpoints.glob("*"))
-        return dict(sorted((int(name[1]), self.checkpoints / name[0]) for name in names if name))
+        return _by_step(self.checkpoints, "safetensors")
 
-    def choose(self, which: str | int = "last") -> Path:
-        """No score ranks checkpoints, so `best` is the last."""
+    def grids(self) -> dict[int, Path]:
+        return _by_step(self.samples, "png")
+
+    def step_of(self, which: str | int) -> int:
+        """`which` is best, last or a step."""
         saved = self.saved()
         if not saved:
             fault = "holds no checkpoint" if self.path.exists() else "does not exist"
             raise UserError(f"{self.path} {fault}; expected a run folder made by `ganforge train`")
-        step = str(max(saved) if which in ("best", "last") else which)
+        if which == "best":
+            return self._retried(self._best)
+        step = str(max(saved) if which == "last" else which)
         if not step.isdecimal() or int(step) not in saved:
             steps = ", ".join(map(str, saved))
             raise UserError(f"{self.path} has no checkpoint {which}; choose best, last or one of: {steps}")
-        return saved[int(step)]
+        return int(step)
 
-    def load(self, which: str | int = "last", prefix: str = "") -> "tuple[Header, dict[str, Tensor]]":
+    def _best(self) -> int:
+        saved = self.saved()
+        return next((s for s in reversed(saved) if checkpoint.read(saved[s], None)[0].best), max(saved))
+
+    def load(self, which: str | int = "last", prefix: str | None = "") -> "tuple[Header, dict[str, Tensor]]":
+        return self._retried(lambda: checkpoint.read(self._file(self.step_of(which)), prefix))
+
+    def _retried(self, read: Callable[[], T]) -> T:
         while True:
-            path = self.choose(which)
+            before = self.saved()
             try:
-                return checkpoint.read(path, prefix)
+                return read()
             except (OSError, RuntimeError):
-                if self.choose(which) == path:  # otherwise training has just replaced it
+                if self.saved() == before:  # otherwise training has just replaced the file
                     raise
 
+    def _file(self, step: int) -> Path:
+        return self.saved().get(step, self.checkpoints / f"step-{step:08d}.safetensors")
+
     def save(self, header: Header, tensors: "dict[str, Tensor]") -> None:
-        """Older checkpoints go only once the new one is safe on disk."""
         self.checkpoints.mkdir(exist_ok=True)
-        checkpoint.write(self.checkpoints / f"step-{header.step:08d}.safetensors", header, tensors)
-        for path in list(self.saved().values())[: -header.config.keep_checkpoints]:
+        checkpoint.write(self._file(header.step), header, tensors)
+
+    def remove(self, steps: Iterable[int]) -> None:
+        for step in steps:
             with suppress(PermissionError):  # open in a reader on Windows; the next save removes it
-                path.unlink()
+                self._file(step).unlink()
 
     def write_config(self, config: Config) -> None:
         write_atomic(self.config_file, config.to_toml().encode())
@@ -110,16 +127,25 @@ class Run:
         self.samples.mkdir(exist_ok=True)
         write_atomic(self.samples / f"step-{step:08d}.png", png)
 
+    def rows(self) -> list[dict[str, float]]:
+        """Those of `metrics.jsonl` that were written whole."""
+        rows = []
+        with suppress(FileNotFoundError):
+            for line in self.metrics_file.read_bytes().splitlines(keepends=True):
+                with suppress(ValueError, KeyError, TypeError):
+                    rows += [row] if (row := json.loads(line))["step"] >= 0 and line.endswith(b"\n") else []
+        return rows
+
     def rewind(self, step: int) -> None:
-        """Drop the rows that a killed run wrote after its checkpoint at `step`, and its partial files."""
-
-        def stays(line: bytes) -> bool:
-            with suppress(ValueError, KeyError, TypeError):
-                return line.endswith(b"\n") and json.loads(line)["step"] <= step
-            return False
-
+        """Drop what a killed run wrote after its checkpoint at `step`, and its partial files."""
         if self.metrics_file.exists():
-            lines = self.metrics_file.read_bytes().splitlines(keepends=True)
-            write_atomic(self.metrics_file, b"".join(line for line in lines if stays(line)))
-        for partial in itertools.chain(self.checkpoints.glob(".*.partial"), self.samples.glob(".*.partial")):
-            partial.unlink()
+            kept = (json.dumps(row) + "\n" for row in self.rows() if row["step"] <= step)
+            write_atomic(self.metrics_file, "".join(kept).encode())
+        later = (path for drawn, path in self.grids().items() if drawn > step)
+        for path in (*later, *self.checkpoints.glob(".*.partial"), *self.samples.glob(".*.partial")):
+            path.unlink()
+
+
+def _by_step(folder: Path, suffix: str) -> dict[int, Path]:
+    names = (re.fullmatch(rf"step-(\d+)\.{suffix}", path.name) for path in folder.glob("*"))
+    return dict(sorted((int(name[1]), folder / name[0]) for name in names if name))

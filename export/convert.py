@@ -22,6 +22,7 @@ def convert(module: nn.Module, description: Description, examples: Sequence[Tens
     logger.setLevel(logging.ERROR)  # the exporter reports on libraries and operators that are not in use
     try:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            warnings.filterwarnings("ignore", "# The axis name: N will not be used")  # every input shares it
             program = torch.onnx.export(
                 module,
                 tuple(examples),

@@ -10,6 +10,19 @@ HAS_GPU = os.path.exists("/dev/nvidiactl") and os.environ.get("CUDA_VISIBLE_DEVI
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 
+DINO_SCRIPT = """
+import torch, transformers
+torch.manual_seed(0)
+config = transformers.Dinov2Config(hidden_size=128, num_hidden_layers=2, num_attention_heads=2, image_size=70)
+model = transformers.Dinov2Model(config).eval().requires_grad_(False)
+for weight in model.parameters():
+    weight += 0.05 * torch.randn_like(weight)
+model.save_pretrained(".")
+images = torch.rand(2, 3, 112, 112)
+mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+torch.save((images, model((images - mean) / deviation).pooler_output), "expected.pt")
+"""
+
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU")
@@ -58,3 +71,11 @@ def python():
         return done.stdout
 
     return run
+
+
+@pytest.fixture(scope="session")
+def small_dino(tmp_path_factory):
+    """A random two-layer DINOv2 as `transformers` saves it, and what that makes of two images."""
+    folder = tmp_path_factory.mktemp("dino")
+    subprocess.run([sys.executable, "-c", DINO_SCRIPT], cwd=folder, check=True)  # away from `kernels/`
+    return folder

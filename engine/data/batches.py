@@ -2,6 +2,7 @@
 
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 
@@ -17,3 +18,13 @@ class Batches(Protocol):
 
     def prepare(self, step: int) -> None:
         """Make the tensors right for `step`. Called on the host before every step, in any order."""
+
+
+def take(batches: Batches, first: int, count: int) -> Tensor:
+    """A copy of `count` images, from the `first` in training order. Those of one epoch are all different."""
+    (steps, batch), parts = batches.order.shape, []
+    for step in range(first // batch, (first + count - 1) // batch + 1):
+        batches.prepare(step)
+        rows = batches.order[step % steps, max(first - step * batch, 0) : first + count - step * batch]
+        parts.append(batches.images[rows])
+    return torch.cat(parts)

@@ -92,6 +92,7 @@ class Dataset:
         self.count, self.classes = len(labels), tuple(sorted(set(labels) - {""}))
         numbers = {name: number for number, name in enumerate(self.classes)}
         self._labels = np.array([numbers.get(label, -1) for label in labels], np.int64)
+        self.counts: list[int] = np.bincount(self._labels + 1)[1:].tolist()  # of each class
         if self._pixels and self.loader == "resident":
             self._images = self._upload(self._pixels)
         elif self._pixels and self._pixels.nbytes <= self._host_budget:

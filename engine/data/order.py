@@ -1,10 +1,16 @@
 """Which images a step trains on: a pure function of the seed and the step."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
 
 ROUND_IMAGES = 1 << 16  # a small set is shuffled many epochs at a time, to spread the generator's cost
+
+
+def in_proportion(counts: Sequence[int], length: int) -> np.ndarray:
+    """`length` labels in order, each about as common as it is in a set with `counts` images of each class."""
+    return np.searchsorted(np.cumsum(counts), (np.arange(length) + 0.5) * sum(counts) / length, "right")
 
 
 class Order:

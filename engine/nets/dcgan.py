@@ -2,10 +2,15 @@
 
 import itertools
 
+import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import register_parametrization
 
 from ganforge.config import Config
 from ganforge.kernels import BlockChain, ConvBlock, ConvBNLeakyReLU, ConvTransposeBNReLU
+from ganforge.nets.layers import ClassVectors, SpectralNorm, smooth
+
+PROJECTION = 63  # D's outputs that the class weighs; with the plain score they fill a tile of 64
 
 
 def _widths(config: Config) -> list[int]:
@@ -17,26 +22,36 @@ def _widths(config: Config) -> list[int]:
 def _initialise(layer: nn.Module) -> None:
     if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d):
         nn.init.normal_(layer.weight, 0.0, 0.02)
+        if layer.bias is not None:
+            nn.init.zeros_(layer.bias)
     elif isinstance(layer, nn.BatchNorm2d):
         nn.init.normal_(layer.weight, 1.0, 0.02)
 
 
 class Generator(nn.Module):
-    """latents: [N, Z] -> images: [N, C, H, W] in [-1, 1]. A size that doubling overshoots is cropped."""
+    """latents: [N, Z] -> images: [N, C, H, W] in [-1, 1]. A size that doubling overshoots is cropped.
 
-    def __init__(self, config: Config) -> None:
+    With `classes`, a learned vector for each image's label is appended to its latent.
+    """
+
+    def __init__(self, config: Config, classes: int = 0) -> None:
         super().__init__()
         widths = _widths(config)[::-1]
         self.width, self.height = config.size
         seed = (-(-self.height >> len(widths)), -(-self.width >> len(widths)))
         self.blocks = BlockChain(
-            ConvTransposeBNReLU(config.latent, widths[0], seed, 1, 0),
+            ConvTransposeBNReLU(config.latent * (2 if classes else 1), widths[0], seed, 1, 0),
             *(ConvTransposeBNReLU(a, b) for a, b in itertools.pairwise(widths)),
             ConvBlock(nn.ConvTranspose2d(widths[-1], config.channels, 4, 2, 1, bias=False), nn.Tanh()),
         )
         self.apply(_initialise)
+        self.classes = ClassVectors(classes, config.latent, 1) if classes else None
+        if config.smooth:
+            smooth(self)
 
-    def forward(self, latents: Tensor) -> Tensor:
+    def forward(self, latents: Tensor, labels: Tensor | None = None) -> Tensor:
+        if self.classes:
+            latents = torch.cat([latents, self.classes(labels)], 1)
         images = self.blocks(latents[:, :, None, None])
         spare_h, spare_w = images.shape[2] - self.height, images.shape[3] - self.width
         if spare_h or spare_w:
@@ -45,18 +60,34 @@ class Generator(nn.Module):
 
 
 class Discriminator(nn.Module):
-    """images: [N, C, H, W] -> logits: [N]. Each of the batch's `groups` has its own BN statistics."""
+    """images: [N, C, H, W] -> scores: [N]. `groups` and `twice` are those of `BlockChain`.
 
-    def __init__(self, config: Config) -> None:
+    With `classes`, the score gains the product of further outputs and the label's vector
+    (Miyato and Koyama 2018).
+    """
+
+    def __init__(self, config: Config, classes: int = 0) -> None:
         super().__init__()
+
+        def plain(a: int, b: int) -> ConvBlock:
+            return ConvBlock(nn.Conv2d(a, b, 4, 2, 1, bias=config.d_norm != "batch"), nn.LeakyReLU(0.2, True))
+
+        inner = ConvBNLeakyReLU if config.d_norm == "batch" else plain
         widths = _widths(config)
         left = (config.size[1] >> len(widths), config.size[0] >> len(widths))
         self.blocks = BlockChain(
-            ConvBlock(nn.Conv2d(config.channels, widths[0], 4, 2, 1, bias=False), nn.LeakyReLU(0.2, True)),
-            *(ConvBNLeakyReLU(a, b) for a, b in itertools.pairwise(widths)),
-            ConvBlock(nn.Conv2d(widths[-1], 1, left, bias=False)),
+            plain(config.channels, widths[0]),
+            *(inner(a, b) for a, b in itertools.pairwise(widths)),
+            ConvBlock(nn.Conv2d(widths[-1], 1 + PROJECTION * bool(classes), left, bias=False)),
         )
         self.apply(_initialise)
+        self.classes = ClassVectors(classes, PROJECTION, PROJECTION**-0.5) if classes else None
+        if config.d_norm == "spectral":
+            for conv in [layer for layer in self.modules() if isinstance(layer, nn.Conv2d)]:
+                register_parametrization(conv, "weight", SpectralNorm(conv.weight))
 
-    def forward(self, images: Tensor, groups: int = 1) -> Tensor:
-        return self.blocks(images, groups).flatten()
+    def forward(
+        self, images: Tensor, labels: Tensor | None = None, groups: int = 1, twice: bool = False
+    ) -> Tensor:
+        out = self.blocks(images, groups, twice).flatten(1)
+        return out[:, 0] + (out[:, 1:] * self.classes(labels)).sum(1) if self.classes else out.flatten()

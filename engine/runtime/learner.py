@@ -1,8 +1,9 @@
 """A task made ready to run: planned, raced, compiled, captured and checked."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ from ganforge.errors import UserError
 from ganforge.kernels import passes
 from ganforge.kernels.race import passes_of
 from ganforge.kernels.replay import capture
-from ganforge.tasks.generate import METRICS, Generate
+from ganforge.tasks.generate import METRICS, Generate, Variant
 
 from .capture import compile_step
 from .checks import cached_race, probe, verify
@@ -22,19 +23,23 @@ from .plan import DTYPES, Plan, choose_plan, hardware
 
 
 class Learner:
-    """`stored` is the plan of the run being resumed. The budget left decides whether compiling pays."""
+    """`stored` is the plan of the run being resumed. The budget left decides whether compiling pays.
+
+    `counts` is as in `Generate`.
+    """
 
     def __init__(
-        self, config: Config, batches: Batches, *, stored: Plan | None = None, steps_left: int | None = None,
-        seconds_left: float | None = None, say: Callable[[str], None],
+        self, config: Config, batches: Batches, counts: Sequence[int] = (), *, stored: Plan | None = None,
+        steps_left: int | None = None, seconds_left: float | None = None, say: Callable[[str], None],
     ) -> None:  # fmt: skip
+        self.counts = counts
         self.config, self.batches, self.device, self.steps = config, batches, batches.images.device, 0
         reuse = stored is not None and stored.hardware == hardware(self.device)
         self.plan = stored if stored and reuse else choose_plan(config, self.device, steps_left, seconds_left)
         torch.set_num_threads(self.plan.threads)
         if self.device.type == "cpu":
             keep_freed_memory()
-        self.rng = torch.Generator(self.device).manual_seed(config.seed + 1)  # the weights took `seed`
+        self.rng = torch.Generator(self.device)
         while True:
             try:
                 self._prepare(say)
@@ -48,26 +53,32 @@ class Learner:
 
     def _prepare(self, say: Callable[[str], None]) -> None:
         plan, cuda = self.plan, self.device.type == "cuda"
-        task = self.task = Generate(self.config, self.batches, DTYPES[plan.precision], plan.kernels)
-        self._run = self._drawing(task, task.step)
+        self.rng.manual_seed(self.config.seed + 1)  # the weights took `seed`
+        task = self.task = Generate(
+            self.config, self.batches, DTYPES[plan.precision], plan.kernels, self.counts
+        )
+        steps = {variant: partial(task.step, *variant) for variant in task.variants()}
+        self._runs = {variant: self._drawing(task, step) for variant, step in steps.items()}
+        self._recorded = []  # a graph calls its compiled kernels, so they must live on
         if not (cuda or plan.compile):
             return
         start = self.state()
         self.batches.prepare(0)
         try:
-            truth = self._plain_step()
+            truths = {variant: self._plain_step(variant) for variant in steps}
             if cuda and plan.kernels == "triton" and not plan.verdicts:
                 say("Checking the kernels and racing them against cuDNN")
                 self._race()
+            if plan.compile:
+                say("Compiling the step")
             with self._backend():
-                if plan.compile:
-                    say("Compiling the step")
-                    self._run = self._drawing(task, compile_step(task.step))
-                if plan.graph:
-                    self._recorded = self._run  # the graph calls its compiled kernels, so they must live on
-                    self._run = capture(self._run, rng=self.rng).replay
-                self.load(start)
-                verify(probe(task, self._run), truth)
+                for variant, step in steps.items():
+                    self.load(start)
+                    run = self._drawing(task, compile_step(step) if plan.compile else step)
+                    self._recorded.append(run)
+                    self._runs[variant] = capture(run, rng=self.rng).replay if plan.graph else run
+                    self.load(start)
+                    verify(probe(task, self._runs[variant]), truths[variant])
         finally:
             self.load(start)  # warming up has trained the model
 
@@ -80,18 +91,20 @@ class Learner:
 
         return run
 
-    def _plain_step(self) -> dict[str, Tensor]:
+    def _plain_step(self, variant: Variant) -> dict[str, Tensor]:
         """Taken first, so that its memory is free again before the real step needs any."""
-        plain = Generate(self.config, self.batches, self.task.dtype, "torch")
+        plain = Generate(self.config, self.batches, self.task.dtype, "torch", self.counts)
+        self.rng.manual_seed(self.config.seed + 1)
         # cuDNN caches its choices by `deterministic` but not by `benchmark`: keep these untimed ones apart.
         with self._backend(), torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True):
-            return probe(plain, self._drawing(plain, plain.step))
+            return probe(plain, self._drawing(plain, partial(plain.step, *variant)))
 
     def _race(self) -> None:
         forced = self.config.kernels == "triton"
         try:
             with self._backend():
-                verdicts = cached_race(passes_of(self._run, self.device), self.device, forced)
+                jobs = passes_of(lambda: [run() for run in self._runs.values()], self.device)
+                verdicts = cached_race(jobs, self.device, forced)
         except torch.OutOfMemoryError:  # its fp32 references need more than training does
             raise RuntimeError("too little memory to check the kernels") from None
         faults = [f"left out of {name}: {fault}" for name, each in verdicts.items() for fault in each.faults]
@@ -134,7 +147,7 @@ class Learner:
         """On CUDA this only queues the work."""
         self.batches.prepare(self.steps)
         with contextlib.nullcontext() if self.plan.graph else self._backend():
-            self._run()
+            self._runs[self.task.variant(self.steps)]()
         self.steps += 1
 
     def metrics(self) -> dict[str, float]:

@@ -11,6 +11,7 @@ from ganforge.kernels.adam import adam, starts, views
 ROWS = ("master", "m", "v", "average")
 AVERAGE_RAMP = 0.05  # the average's half-life is at most this share of the run so far
 SCALE_START, SCALE_GROWTH_STEPS = 2.0**16, 2000  # fp16 loss scaling, as in torch.amp.GradScaler
+SCALE_RANGE = (2.0**-14, 2.0**24)
 
 
 class Optimizer:
@@ -63,9 +64,10 @@ class Optimizer:
         """Adapts the loss scale. Returns the one that these gradients carry, or 0 if they overflowed."""
         scale, calm = self.scalars["scale"], self.scalars["calm"]
         finite = torch.stack([grad.sum(dtype=torch.float32) for grad in grads]).sum().isfinite()
-        divisor = scale * finite
+        # At the lowest scale, skipping would go on for ever: the update goes through, and training stops.
+        divisor = scale * (finite | (scale <= SCALE_RANGE[0]))
         calm.copy_((calm + 1) % SCALE_GROWTH_STEPS * finite)
-        scale.copy_((scale * torch.where(finite, 1 + (calm == 0), 0.5)).clamp(2.0**-14, 2.0**24))
+        scale.copy_((scale * torch.where(finite, 1 + (calm == 0), 0.5)).clamp(*SCALE_RANGE))
         return divisor
 
     @contextlib.contextmanager

@@ -1,3 +1,4 @@
+import json
 import os
 import signal
 import subprocess
@@ -158,3 +159,17 @@ def test_a_closed_pipe_stops_nothing_and_sigterm_saves(start, tmp_path):
     process.terminate()
     assert process.wait(60) == 128 + signal.SIGTERM
     assert ganforge.load(tmp_path).step > 0
+
+
+def test_fine_tune_interpolate_and_eval(cli, flags, pictures, trained, small_dino, tmp_path):
+    run, film = tmp_path / "run", tmp_path / "film.gif"
+    status, _, err = cli("train", pictures, "--from", trained, "--steps", 2, "--out", run, *flags)
+    assert status == 0 and f"weights of {trained}" in err
+    assert cli("interpolate", run, "--count", 4, "--truncation", 0.7, "--out", film)[0] == 0
+    assert Image.open(film).n_frames > 1
+    judging = ["eval", run, "--data", pictures, "--count", 12, "--features", small_dino]
+    found = json.loads(cli(*judging, "--json")[1])
+    assert (found["generated"], found["real"], found["fid"]) == (12, 10, None)
+    assert f"Frechet distance  {found['frechet']:.1f}" in cli(*judging)[1]
+    status, _, err = cli("sample", run, "--class", "cats")
+    assert status == 2 and "has no classes" in err

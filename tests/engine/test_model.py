@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageSequence
 
 import ganforge
 from ganforge import UserError
+from ganforge.export.latents import latents
 from ganforge.rendering import true_fp32
 
 
@@ -92,3 +93,24 @@ def test_a_run_trained_on_a_gpu_resumes_and_matches_its_onnx_file(pictures, tmp_
     assert model.step == 80
     from_file = ganforge.load(ganforge.export(run)).sample(9)
     assert np.abs(model.sample(9).astype(int) - from_file).max() <= 1
+
+
+def test_truncation_scales_the_latent(exported):
+    model = ganforge.load(exported)
+    np.testing.assert_array_equal(model.sample(3, truncation=0.5), model.draw(latents(0, range(3), 6) / 2))
+    assert np.ptp(model.sample(5, truncation=0), axis=0).max() <= 1
+    for wrong in (-0.1, float("nan"), "0.5"):
+        with pytest.raises(UserError, match="truncation must be a number from 0 to 2"):
+            model.sample(truncation=wrong)
+
+
+def test_an_interpolation_loops_smoothly_through_the_seeds_images(exported, tmp_path):
+    film = Image.open(ganforge.interpolate(exported, tmp_path / "film.gif", count=1, seed=3))
+    frames = np.array([frame.convert("RGB") for frame in ImageSequence.Iterator(film)], int)
+    assert (len(frames), film.info["loop"]) == (120, 0)
+    stops = ganforge.load(exported).sample(6, seed=3).astype(int)
+    np.testing.assert_allclose(frames[::20], stops, atol=1)
+    assert np.abs(frames - np.roll(frames, 1, 0)).max() < np.abs(np.diff(stops, axis=0)).max() / 3
+    for out, message in (("film.gif", "will not be replaced"), ("film.mp4", r"must end in \.gif")):
+        with pytest.raises(UserError, match=message):
+            ganforge.interpolate(exported, tmp_path / out)

@@ -110,7 +110,7 @@ def test_settings_that_define_a_run_cannot_change(trained_copy):
     with pytest.raises(UserError, match=r"batch cannot change under resume.*batch = 4"):
         ganforge.resume(trained_copy, steps=30, batch=8)
     config = trained_copy / "config.toml"
-    config.write_text(config.read_text().replace("lr_g = 0.0002", "lr_g = 0.1"))
+    config.write_text(config.read_text().replace("lr_g = 0.0003", "lr_g = 0.1"))
     with pytest.raises(UserError, match="lr_g cannot change under resume"):
         ganforge.resume(trained_copy, steps=30)
 

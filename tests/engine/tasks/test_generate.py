@@ -16,14 +16,6 @@ def run(task, steps, step=None):
     return task
 
 
-@pytest.fixture
-def float64():
-    """Adam's first update is the gradient's sign, so in fp32 a rounding in D shows in G's gradients."""
-    torch.set_default_dtype(torch.float64)
-    yield torch.float64
-    torch.set_default_dtype(torch.float32)
-
-
 @pytest.mark.parametrize("level", [Level(), Level(tuned=True)])
 def test_a_dcgan_2015_step_is_the_plain_pytorch_step(level, float64):
     config = workload.config(batch=4)

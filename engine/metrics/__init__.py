@@ -1,0 +1,1 @@
+"""Judges a generator: quickly while it trains (`monitor`), and thoroughly afterwards (`evaluation`)."""

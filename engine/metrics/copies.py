@@ -1,0 +1,63 @@
+"""Finds generated images that repeat a training image, also when shifted, mirrored, blurred or brightened.
+
+Features propose the nearest training images, and pixels decide: a copy matches one of them closely, and far
+better than it matches the rest. The second condition spares sets whose images are all alike.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ganforge.metrics.distances import nearest
+
+SIDE = 64  # the longer side of the grey thumbnails that are compared
+CANDIDATES = 16
+MARGIN = 1 / 6  # of a side: the longest shift
+MISMATCH, CONTRAST = (
+    0.1,
+    0.1,
+)  # the most that a copy has: 1 - correlation, and that over the other candidates'
+
+
+class Matches(NamedTuple):
+    source: Tensor  # [N]: the training image that each generated one matches best
+    correlation: Tensor  # [N]
+    copied: Tensor  # bool [N]
+
+
+def thumbnails(grey: Tensor) -> Tensor:
+    """Grey levels [N, H, W] as uint8 [N, h, w]."""
+    scale = min(SIDE / max(grey.shape[1:]), 1)
+    size = [max(round(side * scale), 1) for side in grey.shape[1:]]
+    return F.interpolate(grey[:, None], size, mode="bilinear", antialias=True)[:, 0].round().byte()
+
+
+def _correlations(images: Tensor, candidates: Tensor) -> Tensor:
+    """[N, h, w] and [N, K, h, w] -> [N, K]: of each image's middle, at its best place and facing."""
+    h, w = size = images.shape[1:]
+    top, left = int(h * MARGIN), int(w * MARGIN)
+    middle = images[:, None, top : h - top, left : w - left].float()
+    middle = F.normalize((middle - middle.mean((2, 3), keepdim=True)).flatten(2), dim=2).view_as(middle)
+    candidates = candidates - candidates.float().mean((2, 3), keepdim=True)
+
+    def slide(spectrum: Tensor, window: Tensor) -> Tensor:
+        sums = torch.fft.irfft2(spectrum * torch.fft.rfft2(window, size).conj(), size)
+        return sums[..., : 2 * top + 1, : 2 * left + 1]
+
+    spectrum, ones = torch.fft.rfft2(candidates), torch.ones(middle.shape[2:])
+    energy = slide(torch.fft.rfft2(candidates.square()), ones) - slide(spectrum, ones).square() / ones.numel()
+    products = torch.maximum(slide(spectrum, middle), slide(spectrum, middle.flip(3)))
+    return (products / energy.clamp(min=ones.numel()).sqrt()).amax((2, 3))  # a flat window matches nothing
+
+
+def match(features: Tensor, pixels: Tensor, real_features: Tensor, real_pixels: Tensor) -> Matches:
+    """`pixels` and `real_pixels` are thumbnails."""
+    near = nearest(features, real_features, min(CANDIDATES, len(real_features)))[1].cpu()
+    parts = zip(pixels.split(16), near.split(16), strict=True)
+    correlations = torch.cat([_correlations(part, real_pixels[rows]) for part, rows in parts])
+    best, column = correlations.max(1)
+    usual = correlations.median(1).values  # the median, because the data may hold an image several times
+    copied = 1 - best < (CONTRAST * (1 - usual)).clamp(max=MISMATCH)
+    return Matches(near.gather(1, column[:, None])[:, 0], best.clamp(max=1), copied)

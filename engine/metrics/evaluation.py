@@ -1,0 +1,142 @@
+"""Compares generated pictures with real ones: distances, coverage, copies and sharpness."""
+
+import hashlib
+import io
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ganforge.data.folders import writing
+from ganforge.data.settings import Say
+from ganforge.errors import UserError
+from ganforge.files import write_atomic
+from ganforge.metrics import copies, distances
+from ganforge.metrics.features import Network, as_colour
+from ganforge.metrics.sharpness import NAMES, luma, sharpness
+from ganforge.pictures import png, sheet
+
+FEWEST, MOST = 10, 50_000  # images in either set. Standard FID takes 50,000.
+COVERAGE_MOST = 10_000  # of either set, for the measures that take every pair
+BATCH = 32
+PAIRS = 16  # in the picture of nearest neighbours
+
+
+@dataclass(frozen=True)
+class Pictures:
+    count: int
+    read: Callable[[int, int], np.ndarray]  # (first, how many) -> uint8 [N, H, W, C]
+
+    def batches(self) -> Iterator[Tensor]:
+        for first in range(0, self.count, BATCH):
+            yield torch.from_numpy(self.read(first, min(BATCH, self.count - first)))
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    features: str
+    generated: int
+    real: int
+    frechet: float
+    fid: float | None  # the Frechet distance again, only if it was taken in the standard way
+    kernel: float
+    precision: float
+    recall: float
+    copies: int
+    sharpness: dict[str, dict[str, float]]  # measure -> generated and real
+    picture: str | None = None
+
+    def lines(self) -> list[str]:
+        verdict = (
+            f"{self.copies:,} of {self.generated:,} repeat a real image" if self.copies else "none found"
+        )
+        rows = {
+            "Images": f"{self.generated:,} generated, {self.real:,} real",
+            "Features": self.features,
+            "Frechet distance" if self.fid is None else "FID": f"{self.frechet:.1f}  (lower is better)",
+            "Kernel distance": f"{self.kernel:.4f}  (lower is better)",
+            "Precision": f"{self.precision:.3f}  (share of generated images that look real)",
+            "Recall": f"{self.recall:.3f}  (share of real images that are covered)",
+            "Copies": verdict,
+        }
+        for title, pair in zip(("SMD", "Tenengrad", "Laplacian"), self.sharpness.values(), strict=True):
+            rows[title] = f"{pair['generated']:.2f}  (real {pair['real']:.2f})"
+        if self.picture:
+            rows["Nearest pairs"] = self.picture
+        return [f"{title:<18}{text}" for title, text in rows.items()]
+
+
+class Summary(NamedTuple):
+    """What is kept of a set of pictures."""
+
+    features: Tensor
+    thumbnails: Tensor
+    sharpness: Tensor
+
+
+class Judge:
+    """Holds the real set's summary. Its features are kept in `cache`, under a hash of its pixels."""
+
+    def __init__(self, real: Pictures, network: Network, device: torch.device, cache: Path, say: Say) -> None:
+        self.pictures, self.network, self.device, self.say = real, network, device, say
+        key = hashlib.sha256(f"{network.name} {network.stamp} {device.type}".encode())
+        for batch in real.batches():
+            key.update(str(batch.shape).encode() + batch.numpy().tobytes())
+        entry = cache / f"{key.hexdigest()[:32]}.npy"
+        with writing(entry, say):
+            known = torch.from_numpy(np.load(entry)).to(device) if entry.exists() else None
+            self.real = self._summarise(real, "real", known)
+            if known is None:
+                np.save(buffer := io.BytesIO(), self.real.features.cpu().numpy())
+                write_atomic(entry, buffer.getvalue())
+
+    @torch.no_grad()
+    def _summarise(self, pictures: Pictures, kind: str, known: Tensor | None = None) -> Summary:
+        if known is None:
+            self.say(f"Taking the features of {pictures.count:,} {kind} images on {self.device}")
+        features, thumbnails, sharp = [], [], []
+        for batch in map(as_colour, pictures.batches()):
+            features += [self.network.run(batch.to(self.device)).float()] if known is None else []
+            thumbnails.append(copies.thumbnails(grey := luma(batch)))
+            sharp.append(sharpness(grey))
+        found = torch.cat(features) if known is None else known
+        return Summary(found, torch.cat(thumbnails), torch.cat(sharp).mean(0))
+
+    def __call__(self, pictures: Pictures, out: Path | None = None) -> Evaluation:
+        """With `out`, also draw the generated images nearest to real ones, each left of its match."""
+        fake, real = self._summarise(pictures, "generated"), self.real
+        frechet = distances.frechet(*(distances.Gaussian.of(each.features) for each in (fake, real)))
+        a, b = fake.features[:COVERAGE_MOST], real.features[:COVERAGE_MOST]
+        even = min(len(a), len(b))  # a larger set would have smaller neighbourhoods
+        matches = copies.match(fake.features, fake.thumbnails, real.features, real.thumbnails)
+        if out:
+            self._draw(pictures, matches, out)
+        levels = zip(NAMES, fake.sharpness.tolist(), real.sharpness.tolist(), strict=True)
+        return Evaluation(
+            self.network.name,
+            pictures.count,
+            self.pictures.count,
+            frechet,
+            frechet if self.network.standard and pictures.count == MOST else None,
+            distances.kernel(a, b),
+            distances.covered(a, b[:even]),
+            distances.covered(b, a[:even]),
+            int(matches.copied.sum()),
+            {name: {"generated": ours, "real": theirs} for name, ours, theirs in levels},
+            str(out) if out else None,
+        )
+
+    def _draw(self, pictures: Pictures, matches: copies.Matches, out: Path) -> None:
+        order = (matches.correlation + 2 * matches.copied).argsort(descending=True).tolist()
+        pairs = [(pictures.read(i, 1), self.pictures.read(int(matches.source[i]), 1)) for i in order[:PAIRS]]
+        write_atomic(out, png(sheet(np.concatenate([np.concatenate(pair, 2) for pair in pairs]))))
+
+
+def check_count(count: int, what: str) -> int:
+    if not isinstance(count, int) or not FEWEST <= count <= MOST:
+        raise UserError(f"eval takes from {FEWEST} to {MOST:,} {what}, not {count!r}")
+    return count

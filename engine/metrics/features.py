@@ -1,0 +1,94 @@
+"""The pretrained networks that turn pictures into feature vectors."""
+
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from ganforge.errors import UserError
+from ganforge.metrics.dino import class_token
+from ganforge.rendering import true_fp32
+from ganforge.runtime.plan import native_precision
+
+DINO, WEIGHTS = "facebook/dinov2-small", "model.safetensors"
+SMALL_SIDE, SIDE = 112, 224  # DINOv2's input. Enlarging a small picture further adds cost but no detail.
+
+
+class Network(NamedTuple):
+    name: str
+    stamp: str  # with the name, all that decides the features
+    run: Callable[[Tensor], Tensor]  # uint8 [N, 3, H, W] on its device -> [N, D]
+    standard: bool = False  # it is the network of FID
+
+
+def as_colour(images: Tensor) -> Tensor:
+    """uint8 [N, H, W, 1, 3 or 4] as [N, 3, H, W], with transparency on white."""
+    if images.shape[3] == 4:
+        images = (255 - (255 - images[..., :3]) * (images[..., 3:] / 255)).round().byte()
+    return images.expand(-1, -1, -1, 3).permute(0, 3, 1, 2)
+
+
+def _download() -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(DINO, WEIGHTS))
+    except Exception as error:  # the hub's HTTP client has errors of its own
+        raise UserError(
+            f"cannot download {DINO} ({type(error).__name__}). Without a network, copy its {WEIGHTS} "
+            "into a folder, and give that as --features"
+        ) from None
+
+
+def _dino(name: str, file: Path, size: tuple[int, int], device: torch.device) -> Network:
+    precision = "bf16" if native_precision(device) == "bf16" else "fp32"
+    side = SMALL_SIDE if max(size) <= SMALL_SIDE else SIDE
+
+    def run(images: Tensor) -> Tensor:
+        images = F.interpolate(images / 255, (side, side), mode="bicubic", antialias=True).clamp(0, 1)
+        with torch.autocast(device.type, torch.bfloat16, enabled=precision == "bf16"):
+            return class_token(weights, images)
+
+    try:
+        weights = {key: value.float() for key, value in load_file(file, str(device)).items()}
+        run(torch.zeros(1, 3, 1, 1, device=device))
+    except (SafetensorError, KeyError):
+        raise UserError(f"{file} is not a DINOv2 model in the layout of {DINO}") from None
+    stamp = str(zlib.crc32(file.read_bytes()))
+    return Network(f"{name} at {side} px in {precision}", stamp, run)
+
+
+def _inception(device: torch.device) -> Network:
+    try:
+        from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorInceptionV3
+
+        net = FeatureExtractorInceptionV3("inception-v3-compat", ["2048"]).to(device)
+    except ImportError:
+        raise UserError("--features inception needs torch-fidelity: pip install torch-fidelity") from None
+    except OSError as error:
+        raise UserError(f"cannot download torch-fidelity's Inception weights from GitHub: {error}") from None
+
+    def run(images: Tensor) -> Tensor:
+        with true_fp32(device):
+            return net(images)[0]
+
+    return Network("torch-fidelity's Inception v3", "", run, standard=True)
+
+
+def network(features: str, size: tuple[int, int], device: torch.device) -> Network:
+    """`features` is dinov2, inception, or a folder that holds a DINOv2 model."""
+    if features == "inception":
+        return _inception(device)
+    if features == "dinov2":
+        return _dino(DINO, _download(), size, device)
+    if not (file := Path(features, WEIGHTS).expanduser()).is_file():
+        raise UserError(
+            f"--features must be dinov2, inception or a folder with a {WEIGHTS}, not {features!r}"
+        )
+    return _dino(str(features), file, size, device)

@@ -1,0 +1,55 @@
+"""The score that is taken during training. It needs no download, and ranks only one run's own checkpoints."""
+
+import itertools
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ganforge.data.batches import Batches, take
+from ganforge.data.order import in_proportion
+from ganforge.export.latents import latents
+from ganforge.metrics.distances import Gaussian, frechet
+from ganforge.model import Model
+
+PIXELS, FEWEST, MOST = 2**21, 64, 512  # generated for one score, in all and as a count of images
+SIDE = 128  # larger pictures are scaled down to it
+WIDTHS = (24, 48, 64, 64)
+SEED = 2**32 - 1
+
+
+class Score(NamedTuple):
+    distance: float  # Frechet, between features of a random network; lower is better
+    variety: float  # the variance of those features over the real images'; near 0 is mode collapse
+
+
+class Monitor:
+    def __init__(self, batches: Batches, count: int, counts: list[int]) -> None:
+        """`count` is the number of training images, and `counts` that of each class that the model knows."""
+        self.device, (height, width, channels) = batches.images.device, batches.images.shape[1:]
+        self.count = min(max(PIXELS // (height * width), FEWEST), MOST)
+        self.labels = in_proportion(counts, self.count)
+        self.filters = [
+            torch.from_numpy(latents(SEED, range(b), a * 9)).view(b, a, 3, 3).to(self.device)
+            / (4.5 * a) ** 0.5
+            for a, b in itertools.pairwise((channels, *WIDTHS))
+        ]
+        count = max(2, min(count, 2 * self.count))
+        real = torch.cat([self.features(take(batches, i, min(64, count - i))) for i in range(0, count, 64)])
+        self.unit = real.std(0) + 0.01 * real.mean() + 1e-6
+        self.real = Gaussian.of(real / self.unit)
+
+    def features(self, images: Tensor) -> Tensor:
+        """uint8 [N, H, W, C] -> the mean of every channel of every layer."""
+        x, means = images.to(self.device).permute(0, 3, 1, 2) / 127.5 - 1, []
+        x = F.avg_pool2d(x, [-(-side // SIDE) for side in x.shape[2:]])
+        for weight in self.filters:
+            x = F.conv2d(x, weight, stride=2, padding=1).relu_()
+            means.append(x.mean((2, 3)))
+        return torch.cat(means, 1).cpu()
+
+    def __call__(self, model: Model) -> Score:
+        batches = model.render(latents(SEED, range(self.count), model.latent), self.labels)
+        fake = Gaussian.of(torch.cat([self.features(torch.from_numpy(b)) for b in batches]) / self.unit)
+        return Score(frechet(fake, self.real) / len(self.unit), fake.variance / max(self.real.variance, 1e-6))

@@ -1,0 +1,114 @@
+"""`eval` opens two sets, and has them judged: a model's or a folder's pictures, and the real ones."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ganforge.config import Config
+from ganforge.data.batches import take
+from ganforge.data.dataset import Dataset, open_dataset
+from ganforge.data.folders import cache_root
+from ganforge.data.order import in_proportion
+from ganforge.data.pictures import open_image
+from ganforge.data.settings import MAX_SIDE, DataSettings, Say
+from ganforge.data.sources import Data, open_source
+from ganforge.errors import UserError
+from ganforge.export.latents import latents
+from ganforge.metrics.evaluation import BATCH, MOST, Evaluation, Judge, Pictures, check_count
+from ganforge.metrics.features import SIDE, network
+from ganforge.model import Model, check_draw
+from ganforge.parsing import parse
+
+COUNT = 2000  # images that a model draws, unless told otherwise
+
+
+@dataclass(frozen=True)
+class Options:
+    count: int | None
+    real_count: int | None
+    seed: int
+    features: str
+    device: torch.device
+
+
+def evaluate(
+    subject: Model | Path, data: Data, config: Config, settings: Mapping[str, Any], options: Options,
+    picture: Path, say: Say,
+) -> Evaluation:  # fmt: skip
+    """`settings` are laid on `config` for the real images. Both sets get the size and channels of one."""
+    for value, what in ((options.count, "generated images"), (options.real_count, "real images")):
+        if value is not None:
+            check_count(value, what)
+    given = parse(DataSettings, {key: value for key, value in settings.items() if value is not None})
+    config = config.updated(given)
+    with ExitStack() as stack:
+        if isinstance(subject, Model):
+            check_draw(1, options.seed)
+            shape = {"size": subject.size, "channels": subject.channels}
+            for key in (key for key in shape if given.get(key, "auto") not in (shape[key], "auto")):
+                raise UserError(f"{key} is the model's own, {shape[key]}; leave the setting out")
+            say(f"Evaluating step {subject.step:,} with {subject.backend}")
+            real = opened(stack, data, config.updated(shape), (), say)
+            generated = of_model(subject, options.count or COUNT, options.seed, real)
+        else:
+            every = replace(config, classes=(), include=(), exclude=(), split="all", holdout=0.0)
+            size = own_size(subject, every, say) if given.get("size", "auto") == "auto" else config.size
+            # Neither set may hold the other, if one folder lies inside the other.
+            outer = (
+                []
+                if isinstance(data, np.ndarray) or Path(data).resolve() == subject.resolve()
+                else [Path(data)]
+            )
+            real = opened(stack, data, replace(config, size=size), [subject] * bool(outer), say)
+            folder = opened(stack, subject, replace(every, size=size, channels=real.channels), outer, say)
+            generated = of_data(folder, options.count or MOST, "generated images")
+        pictures = of_data(real, options.real_count or MOST, "real images")
+        net = network(options.features, real.size, options.device)
+        return Judge(pictures, net, options.device, cache_root(config) / "features", say)(generated, picture)
+
+
+def opened(
+    stack: ExitStack, data: Data, settings: DataSettings, exclude: Iterable[Path], say: Say
+) -> Dataset:
+    """On the CPU and from the cache, so that every loader and device sees the same pixels."""
+    dataset = open_dataset(data, replace(settings, loader="auto"), device="cpu", exclude=exclude, say=say)
+    return stack.enter_context(closing(dataset))
+
+
+def of_data(dataset: Dataset, most: int, what: str) -> Pictures:
+    """All of its images in one fixed, shuffled order, or the first `most` of that."""
+    batches, count = dataset.batches(BATCH, seed=0), check_count(min(dataset.count, most, MOST), what)
+    return Pictures(count, lambda first, length: take(batches, first, length).numpy())
+
+
+def of_model(model: Model, count: int, seed: int, real: Dataset) -> Pictures:
+    """A conditional model draws each class as often as the real set has it, if their names agree."""
+    have = dict(zip(real.classes, real.counts, strict=True))
+    counts = [have.get(name, 0) for name in model.classes]
+    labels = np.random.default_rng(0).permutation(
+        in_proportion(counts if any(counts) else [1] * len(counts), count)
+    )
+
+    def read(first: int, length: int) -> np.ndarray:
+        noise = latents(seed, range(first, first + length), model.latent)
+        return np.concatenate(list(model.render(noise, labels[first : first + length])))
+
+    return Pictures(count, read)
+
+
+def own_size(folder: Path, settings: Config, say: Say) -> tuple[int, int]:
+    """The size that most of a folder's images share. Photos of mixed sizes are cropped square."""
+    source, sizes = open_source(folder, settings, (), say), Counter[tuple[int, int]]()
+    for name in source.names[:: max(1, len(source.names) // 32)]:
+        with suppress(Exception):  # whatever is wrong is reported when the image is decoded
+            sizes[open_image(source.read(name)).size] += 1
+    for size, times in sizes.most_common(1):
+        if 2 * times > sizes.total() and min(size) >= 4 and max(size) <= MAX_SIDE // 4:
+            return size
+    return SIDE, SIDE

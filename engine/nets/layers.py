@@ -1,0 +1,70 @@
+"""Layers that keep to the step's rules: any working precision, no host reads and no atomic sums."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+
+class ClassVectors(nn.Module):
+    """labels: [N] -> a learned vector each, [N, size]."""
+
+    def __init__(self, classes: int, size: int, scale: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(classes, size) * scale)
+
+    def forward(self, labels: Tensor) -> Tensor:
+        if not self.training:
+            return F.embedding(labels, self.weight)
+        # A lookup's gradient would be summed in no fixed order.
+        chosen = labels[:, None] == torch.arange(len(self.weight), device=labels.device)
+        return chosen.to(self.weight.dtype) @ self.weight
+
+
+class SpectralNorm(nn.Module):
+    """A parametrisation that divides a filter by its largest singular value (Miyato et al. 2018).
+
+    Each use takes one more step of power iteration, in at least fp32.
+    """
+
+    u: Tensor
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("u", F.normalize(torch.randn(len(weight)), dim=0))
+
+    def forward(self, weight: Tensor) -> Tensor:
+        matrix = weight.permute(0, 2, 3, 1).flatten(1).to(self.u.dtype)
+        image = matrix @ F.normalize(self.u @ matrix.detach(), dim=0)
+        largest = torch.linalg.vector_norm(image)
+        self.u.copy_((image / largest).detach())
+        return (weight / largest).to(weight.dtype)
+
+
+class Smooth(nn.Module):
+    """A parametrisation that makes a k4 s2 filter of a k3 one, by summing its four shifts.
+
+    A transposed convolution is then a nearest upsampling and a k3 convolution, which draws no checkerboard,
+    at the price of the k4 one (Karras et al. 2018).
+    """
+
+    def forward(self, weight: Tensor) -> Tensor:
+        padded = F.pad(weight.permute(0, 2, 3, 1), (0, 0, 1, 1, 1, 1))
+        rows = padded[:, 1:] + padded[:, :-1]
+        return ((rows[:, :, 1:] + rows[:, :, :-1]) / 2).permute(0, 3, 1, 2)
+
+    def right_inverse(self, weight: Tensor) -> Tensor:
+        return weight[..., :3, :3].contiguous(memory_format=torch.channels_last)
+
+
+def smooth(net: nn.Module) -> None:
+    for layer in list(net.modules()):
+        if getattr(layer, "stride", None) == (2, 2):
+            parametrize.register_parametrization(layer, "weight", Smooth())
+
+
+def fold(net: nn.Module) -> None:
+    """Replace every parametrised filter by its present value."""
+    for layer in list(net.modules()):
+        if parametrize.is_parametrized(layer):
+            parametrize.remove_parametrizations(layer, "weight")

@@ -1,0 +1,27 @@
+"""Which checkpoint is the best, and when a run has collapsed, from the scores taken while it trains."""
+
+from ganforge.metrics.monitor import Score
+
+# The score stops falling before the pictures stop improving, so among near ties the latest is the best.
+TIE = 1.25
+COLLAPSE = 2.0  # times the lowest distance
+SAMENESS = 0.2  # of the data's variety
+
+
+def is_best(score: Score, lowest: float | None) -> bool:
+    return lowest is None or score.distance <= TIE * lowest
+
+
+def collapse(score: Score, lowest: float | None, best: int, finished: bool) -> str | None:
+    """A warning, if one is due. Little variety is normal early on, so it counts only at the end."""
+    if lowest is not None and score.distance > COLLAPSE * lowest:
+        return (
+            f"Quality has collapsed: the samples are {score.distance / max(lowest, 1e-9):.1f} times as far "
+            f"from the data as they have been. `sample` and `export` use the best checkpoint, step {best:,}."
+        )
+    if finished and score.variety < SAMENESS:
+        return (
+            f"The samples have {score.variety:.0%} of the data's variety: the run is too short, or has "
+            "collapsed. If more time does not help, train again with a lower lr_g and lr_d."
+        )
+    return None

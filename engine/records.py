@@ -1,0 +1,109 @@
+"""What a run leaves behind as it trains: rows, scores, grids, checkpoints and the report.
+
+None of it changes training state.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+
+from torch import nn
+
+from ganforge import ranking
+from ganforge.checkpoint import MODEL, Header
+from ganforge.metrics.monitor import Monitor
+from ganforge.model import Model
+from ganforge.pictures import png, sheet
+from ganforge.progress import say
+from ganforge.rendering import as_model, restore
+from ganforge.report import page
+from ganforge.report.board import Board
+from ganforge.run import Run
+from ganforge.runtime.learner import Learner
+
+
+class Diverged(Exception):
+    """Names what is no longer finite."""
+
+
+class Records:
+    def __init__(self, run: Run, learner: Learner, header: Header, now: Callable[[], float]) -> None:
+        self.run, self.learner, self.now, self.count = run, learner, now, header.count
+        self.best = run.step_of("best") if run.saved() else 0
+        self.lowest = header.lowest
+        self.interim: set[int] = set()  # checkpoints that were written only for being the best
+        self.alert: str | None = None
+        self.cost = 0.0  # seconds, of the latest review
+        self.board: Board | None = None
+
+    @cached_property
+    def monitor(self) -> Monitor:
+        return Monitor(self.learner.batches, self.count, list(self.learner.counts))
+
+    def begin(self, header: Header) -> None:
+        """The checkpoint comes first, so that a killed run's folder either resumes or counts as empty."""
+        began = self.now()
+        if not self.run.saved():
+            generator = self.learner.generator()
+            self._save(header, generator, best=True)
+            self._draw(as_model(generator, header, self.learner.device))
+        elif self.best and self.lowest is None:  # it has no score on this data yet
+            self.lowest = self.monitor(as_model(*restore(self.run, self.best), self.learner.device)).distance
+        self.cost = self.now() - began
+        self.run.write_config(header.config)
+        self.board = Board(self.run.path / "tensorboard", header.step) if header.config.tensorboard else None
+        if not self.run.metrics_file.exists():
+            self.log(header, {})
+
+    def log(self, header: Header, values: dict[str, float]) -> None:
+        row = {
+            "step": header.step,
+            "images": header.step * header.config.batch,
+            "seconds": round(self.now(), 3),
+        }
+        self.run.log(row | values)
+        if self.board:
+            self.board.log(row | values)
+
+    def review(self, header: Header, values: dict[str, float], save: bool) -> None:
+        """Score and draw the model. It is saved if asked, or if it is the best and checkpoints go by time."""
+        monitor, began = self.monitor, self.now()
+        model = as_model(generator := self.learner.generator(), header, self.learner.device)
+        score = monitor(model)
+        self.log(header, values | score._asdict())  # first, so that no checkpoint lacks its row
+        best = ranking.is_best(score, self.lowest)
+        if save or (best and not header.config.checkpoint_every_steps):
+            self.lowest = score.distance if self.lowest is None else min(self.lowest, score.distance)
+            self._save(header, generator, best, interim=not save)
+        self._draw(model)
+        known, self.alert = self.alert, ranking.collapse(score, self.lowest, self.best, header.finished())
+        if self.alert and (not known or header.finished()):
+            say(f"Warning: {self.alert}")
+        self.cost = self.now() - began
+
+    def _save(self, header: Header, generator: nn.Module, best: bool, interim: bool = False) -> None:
+        model = {MODEL + name: value.cpu().contiguous() for name, value in generator.state_dict().items()}
+        tensors = self.learner.state() | model
+        if not all(value.isfinite().all() for value in tensors.values()):
+            raise Diverged("weights")
+        self.run.save(replace(header, seconds=self.now(), best=best, lowest=self.lowest), tensors)
+        self.best = header.step if best else self.best
+        self.interim |= {header.step} if interim else set()
+        saved = self.run.saved()
+        scheduled = [step for step in saved if step not in self.interim]
+        self.run.remove(saved.keys() - {self.best, *scheduled[-header.config.keep_checkpoints :]})
+
+    def _draw(self, model: Model) -> None:
+        """The first images of seed 0."""
+        grid = sheet(model.sample(min(8, max(2, 1024 // max(model.size))) ** 2))
+        self.run.write_grid(model.step, png(grid))
+        if self.board:
+            self.board.draw(model.step, grid)
+
+    def page(self, header: Header, state: str, alert: str | None = None) -> None:
+        if self.run.saved():
+            page.write(self.run, header, self.best, state, alert or self.alert)
+
+    def close(self) -> None:
+        if self.board:
+            self.board.close()

@@ -1,0 +1,1 @@
+"""Shows a run: `report.html`, and TensorBoard on request."""

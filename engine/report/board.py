@@ -1,0 +1,23 @@
+"""The rows and grids of a run, repeated for TensorBoard."""
+
+from pathlib import Path
+
+import numpy as np
+
+
+class Board:
+    def __init__(self, folder: Path, step: int) -> None:
+        """Hides what a killed run logged after the checkpoint at `step`."""
+        from torch.utils.tensorboard import SummaryWriter
+
+        self.writer = SummaryWriter(str(folder), purge_step=step + 1 if step else None, flush_secs=10)
+
+    def log(self, row: dict[str, float]) -> None:
+        for name in row.keys() - {"step"}:
+            self.writer.add_scalar(name, row[name], row["step"])
+
+    def draw(self, step: int, grid: np.ndarray) -> None:
+        self.writer.add_image("samples", grid, step, dataformats="HWC")
+
+    def close(self) -> None:
+        self.writer.close()

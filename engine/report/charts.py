@@ -1,0 +1,62 @@
+"""Line charts as inline SVG. A plotting library would take longer to import than a refresh may last."""
+
+import math
+from collections.abc import Mapping, Sequence
+from html import escape
+
+import numpy as np
+
+WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 440, 200, 52, 24, 8, 22
+POINTS = 200  # a longer series is averaged down to this many
+
+Series = Sequence[tuple[float, float]]
+
+
+def _ticks(low: float, high: float) -> list[float]:
+    """Round numbers, evenly spaced, that enclose the range."""
+    span = max(high - low, abs(high) * 1e-3) or 1
+    unit = 10.0 ** math.floor(math.log10(span / 4))
+    gap = next(unit * times for times in (1, 2, 5, 10) if unit * times >= span / 5)
+    return [gap * n for n in range(math.floor(low / gap), math.ceil((low + span) / gap) + 1)]
+
+
+def _short(value: float) -> str:
+    size, suffix = next(((s, x) for s, x in ((1e6, "M"), (1e3, "k")) if s <= abs(value) < 1e9), (1, ""))
+    return f"{value / size:.4g}{suffix}"
+
+
+def chart(title: str, note: str, series: Mapping[str, Series], best: int, log: bool = False) -> str:
+    """Values against steps, with a dashed line at the step `best`. Empty if there is nothing to draw."""
+    lines = {
+        name: np.array([part.mean(0) for part in np.array_split(np.array(rows), min(len(rows), POINTS))])
+        for name, rows in series.items()
+        if rows
+    }
+    if not lines:
+        return ""
+    scale = (lambda y: np.log10(np.maximum(y, 1e-6))) if log else (lambda y: y)
+    steps, values = np.concatenate(list(lines.values())).T
+    xs, ys = _ticks(0, max(steps.max(), best, 5)), _ticks(min(values.min(), 0), values.max())
+    if log:
+        low = math.floor(scale(values.min()))
+        ys = [10.0**n for n in range(low, max(math.ceil(scale(values.max())), low + 1) + 1)]
+
+    def across(step: float) -> int:
+        return round(np.interp(step, (xs[0], xs[-1]), (LEFT, WIDTH - RIGHT)))
+
+    def down(value: float) -> float:
+        return round(float(np.interp(scale(value), (scale(ys[0]), scale(ys[-1])), (HEIGHT - BOTTOM, TOP))), 1)
+
+    parts = [f'<path class="grid" d="M{LEFT} {down(y)}H{WIDTH - RIGHT}"/>' for y in ys]
+    parts += [f'<text x="{LEFT - 6}" y="{down(y) + 4}" text-anchor="end">{_short(y)}</text>' for y in ys]
+    parts += [f'<text x="{across(x)}" y="{HEIGHT - 6}" text-anchor="middle">{_short(x)}</text>' for x in xs]
+    parts += [f'<path class="best" d="M{across(best)} {TOP}V{HEIGHT - BOTTOM}"/>']
+    for number, points in enumerate(lines.values()):  # "h0" leaves a dot where there is only one point
+        path = " ".join(f"{across(x)},{down(y)}" for x, y in points)
+        parts.append(f'<path class="line s{number}" d="M{path}h0"/>')
+    keys = "".join(f' <span class="s{n}">&#9632; {escape(name)}</span>' for n, name in enumerate(lines))
+    return (
+        f"<figure><figcaption><b>{escape(title)}</b>{keys}</figcaption>"
+        f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{escape(title)}">{"".join(parts)}</svg>'
+        f"<small>{escape(note)}</small></figure>"
+    )

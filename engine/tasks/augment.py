@@ -1,0 +1,60 @@
+"""Differentiable augmentation (Zhao et al. 2020). D sees real and generated images only through it.
+
+x: [N, H, W, C] in [-1, 1]. u: [N, DRAWS] in [0, 1), the random numbers of each image.
+"""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+DRAWS = 7
+SHIFT, CUTOUT = 1 / 8, 1 / 2  # of a side: the longest shift, and the hole
+
+
+def _colour(x: Tensor, u: Tensor) -> Tensor:
+    """Saturation x 0 to 2, contrast x 0.5 to 1.5, brightness +-0.5: one affine map an image. Alpha stays."""
+    channels = torch.arange(x.shape[3], device=x.device)
+    colour = (channels < 3).to(u.dtype)
+    same = (channels[:, None] == channels).to(u.dtype)
+    grey = colour[:, None] * colour / min(x.shape[3], 3)
+    saturation, contrast, brightness = (u[:, i, None, None] for i in range(3))
+    mix = (contrast + 0.5) * (grey + 2 * saturation * (same - grey))
+    mix = same + colour * (mix - same)
+    pixels = x.flatten(1, 2)
+    mean = x[..., :3].mean((1, 2, 3))[:, None, None]
+    offset = colour * ((0.5 - contrast) * mean + brightness - 0.5)
+    return torch.baddbmm(offset.to(x.dtype), pixels, mix.to(x.dtype)).view(x.shape)
+
+
+def _inside(places: Tensor, low: float, high: float) -> Tensor:
+    return (places >= low) & (places < high)
+
+
+def _shift(x: Tensor, u: Tensor) -> Tensor:
+    """By whole pixels, filling with mid grey. A masked rotation, so that no two gradients are ever summed."""
+    n, h, w, c = x.shape
+    down, across = (
+        (u[:, i, None] * (2 * round(side * SHIFT) + 1)).long() - round(side * SHIFT)
+        for i, side in ((3, h), (4, w))
+    )
+    rows, columns = torch.arange(h, device=x.device) + down, torch.arange(w * c, device=x.device) + across * c
+    x = x.reshape(n, h, w * c)
+    x = x.gather(1, (rows % h)[:, :, None].expand_as(x)).gather(2, (columns % (w * c))[:, None].expand_as(x))
+    kept = _inside(rows, 0, h)[:, :, None].to(x.dtype) * _inside(columns, 0, w * c)[:, None].to(x.dtype)
+    return (x * kept).view(n, h, w, c)
+
+
+def _cutout(x: Tensor, u: Tensor) -> Tensor:
+    """A grey rectangle, centred anywhere."""
+    rows, columns = (
+        _inside((torch.arange(side, device=x.device) + 0.5) / side - u[:, i, None] + CUTOUT / 2, 0, CUTOUT)
+        for i, side in ((5, x.shape[1]), (6, x.shape[2]))
+    )
+    return x * ~(rows[:, :, None, None] & columns[:, None, :, None])
+
+
+def augment(x: Tensor, u: Tensor, kinds: Collection[str]) -> Tensor:
+    for kind, change in (("colour", _colour), ("shift", _shift), ("cutout", _cutout)):
+        x = change(x, u) if kind in kinds else x
+    return x

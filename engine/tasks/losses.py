@@ -1,0 +1,57 @@
+"""The adversarial losses and the gradient penalties, on D's raw scores."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Cost = Callable[[Tensor], Tensor]
+
+
+class Loss(NamedTuple):
+    as_real: Cost  # what D pays for a score, if the image is real
+    as_fake: Cost
+    fooled: Cost  # what G pays for the score of its image
+    chance: Cost = torch.sigmoid  # a score as D's belief that the image is real, for display
+    paired: bool = False  # each score counts relative to its partner's in the other half of the batch
+
+    def of_d(self, real: Tensor, fake: Tensor, flipped: Tensor | None = None) -> Tensor:
+        """`flipped` marks the real images that are labelled as generated."""
+        if self.paired:
+            real, fake = real - fake, fake - real
+        cost = self.as_real(real)
+        if flipped is not None:
+            cost = torch.where(flipped, self.as_fake(real), cost)
+        return (cost.mean() + self.as_fake(fake).mean()) / (2 if self.paired else 1)
+
+
+def _cross_entropy(score: Tensor) -> Tensor:
+    return F.softplus(-score)
+
+
+def _from_one(score: Tensor) -> Tensor:
+    return (score - 1).square()
+
+
+LOSSES = {
+    "non-saturating": Loss(_cross_entropy, F.softplus, _cross_entropy),
+    "hinge": Loss(lambda score: F.relu(1 - score), lambda score: F.relu(1 + score), torch.neg),
+    "least-squares": Loss(_from_one, torch.square, _from_one, lambda scores: scores.clamp(0, 1)),
+    # These two leave the scores' common offset free, so it is taken out for display.
+    "wasserstein": Loss(torch.neg, torch.positive, torch.neg, lambda s: (s - s.mean()).sigmoid()),
+    "relativistic": Loss(
+        _cross_entropy, F.softplus, _cross_entropy, lambda s: (s - s.mean()).sigmoid(), True
+    ),
+}
+
+
+def penalty(kind: str, d: Callable[[Tensor], Tensor], real: Tensor, fake: Tensor, mix: Tensor) -> Tensor:
+    """R1: |grad D|^2 / 2 on real images. GP: (|grad D| - 1)^2 at `mix` of the way from fake to real."""
+    images = (real if kind == "r1" else fake.lerp(real, mix)).detach().requires_grad_()
+    (slope,) = torch.autograd.grad(d(images).sum(), images, create_graph=True)
+    slope = slope.to(torch.promote_types(slope.dtype, torch.float32))
+    if kind == "r1":
+        return slope.square().sum((1, 2, 3)).mean() / 2
+    return (torch.linalg.vector_norm(slope, dim=(1, 2, 3)) - 1).square().mean()

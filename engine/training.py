@@ -1,0 +1,182 @@
+"""`train` and `resume`: from settings, data and a run folder to a running trainer."""
+
+import os
+import time
+from contextlib import closing
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ganforge import recipe as recipe_files
+from ganforge.checkpoint import MODEL, Header
+from ganforge.config import PLAN, RESUMABLE, Config
+from ganforge.errors import UserError
+from ganforge.files import unused
+from ganforge.progress import clock, say
+from ganforge.run import Run
+from ganforge.transfer import Parent
+
+if TYPE_CHECKING:
+    import torch
+
+    from ganforge.data.dataset import Dataset
+    from ganforge.data.sources import Data
+
+DEFAULT_RECIPE = "dcgan"
+
+
+def train(
+    data: Any,
+    out: str | Path | None = None,
+    *,
+    recipe: str | Path = DEFAULT_RECIPE,
+    from_run: str | Path | None = None,
+    device: str | None = None,
+    **settings: Any,
+) -> Path:
+    """Train on a folder, a named set or an array of images, and return the new run folder.
+
+    Any setting may be given as a keyword: `train("photos", size=32, minutes=5)`.
+    `from_run` is a run whose best weights this one starts from.
+    """
+    zero = time.monotonic()
+    configs = {kind: config.updated(settings) for kind, config in recipe_files.read(recipe).items()}
+    source, parent = _source(data), Parent(from_run) if from_run else None
+    run = Run(out or unused(Path("runs"), f"{Path(source or 'arrays').stem}-{Path(recipe).stem}"))
+    with run.created():
+        chosen = device_of(device)
+        config = configs["cuda" if chosen.type == "cuda" else "cpu"]
+        if parent:
+            config = parent.networks(config, settings)
+            say(f"Starting from the networks and weights of {parent.run.path}, step {parent.header.step:,}")
+        with closing(_open(data, config, chosen, run)) as dataset:
+            config = replace(config, size=dataset.size, channels=dataset.channels)
+            header = Header(config, str(recipe), source, dataset.fingerprint, dataset.count, device == "cpu")
+            _fit(run, replace(header, classes=_classes(config, dataset)), dataset, zero, parent)
+    return run.path
+
+
+def resume(run: str | Path, *, data: Any = None, device: str | None = None, **settings: Any) -> Path:
+    """Continue a run exactly. `steps` and `epochs` are its new total; `minutes` are extra time."""
+    began = time.monotonic()
+    folder = Run(run)
+    folder.step_of("last")  # a lock file is left only in what is known to be a run
+    with folder.locked():
+        header, state = folder.load()
+        stored = (
+            recipe_files.read(folder.config_file)["cpu"] if folder.config_file.exists() else header.config
+        )
+        config = stored.updated(settings)
+        if settings.get("minutes") is not None:
+            config = replace(config, minutes=(config.minutes or 0) + header.seconds / 60)
+        changes = config.changes(header.config)
+        for key in changes.keys() - RESUMABLE:
+            raise UserError(
+                f"{key} cannot change under resume, by --set or in config.toml: this run has "
+                f"{key} = {getattr(header.config, key)}. Put that back, or train a new run"
+            )
+        header = replace(header, config=config, plan=None if changes.keys() & PLAN else header.plan)
+        if header.finished():
+            say(f"{folder.path} has used its budget, at step {header.step:,}; raise --steps or add --minutes")
+            return folder.path
+        device = device or ("cpu" if header.cpu_only else None)
+        header = replace(
+            header, cpu_only=device == "cpu", data=header.data if data is None else _source(data)
+        )
+        data = _stored_source(header) if data is None else data
+        with closing(_open(data, config, device_of(device), folder)) as dataset:
+            if odd := sorted({*header.classes} ^ {*_classes(config, dataset)}):
+                raise UserError(
+                    f"the class {odd[0]!r} is in only one of the run and its data; put the data back, "
+                    f"or train a new run with --from {folder.path}"
+                )
+            if dataset.fingerprint != header.fingerprint:
+                say(f"Warning: the data changed ({header.count:,} images then, {dataset.count:,} now)")
+                header = replace(header, lowest=None)  # scores on other data do not compare
+            header = replace(header, fingerprint=dataset.fingerprint, count=dataset.count)
+            _fit(folder, header, dataset, began - header.seconds, state)
+    return folder.path
+
+
+def readable(data: Any) -> "Data":
+    return data if isinstance(data, str | os.PathLike) else np.asarray(data)
+
+
+def _source(data: Any) -> str | None:
+    """How to find `data` again from any working folder."""
+    if not isinstance(data, str | os.PathLike):
+        return None
+    path = Path(data).expanduser()
+    return str(
+        path.resolve() if path.exists() and not Run(path).saved() else data
+    )  # a run may be called demo
+
+
+def _stored_source(header: Header) -> str:
+    if header.data is None or (os.path.isabs(header.data) and not os.path.exists(header.data)):
+        where = f"is no longer at {header.data}" if header.data else "was given as arrays"
+        raise UserError(f"the run's data {where}; give it with --data (`data=` in Python)")
+    return header.data
+
+
+def device_of(name: str | None) -> "torch.device":
+    from ganforge.runtime.plan import choose_device
+
+    return choose_device(name)
+
+
+def _open(data: Any, config: Config, device: "torch.device", run: Run) -> "Dataset":
+    from ganforge.data.dataset import open_dataset
+
+    if config.tensorboard and not find_spec("tensorboard"):
+        raise UserError("tensorboard=true needs TensorBoard: pip install tensorboard")
+    return open_dataset(readable(data), config, device=device, exclude=(run.path,), say=say)
+
+
+def _classes(config: Config, dataset: "Dataset") -> tuple[str, ...]:
+    if config.conditional and (loose := dataset.count - sum(dataset.counts)):
+        raise UserError(
+            f"conditional=true needs every image in a class folder, and {loose:,} of {dataset.count:,} "
+            "are in none. Move them, or leave them out with --set exclude=PATTERN"
+        )
+    return dataset.classes if config.conditional else ()
+
+
+def _fit(
+    run: Run,
+    header: Header,
+    dataset: "Dataset",
+    zero: float,
+    start: "dict[str, torch.Tensor] | Parent | None",
+) -> None:
+    """`start` is the state to resume, or the run to take weights from."""
+    from ganforge.runtime.learner import Learner
+    from ganforge.runtime.plan import Plan
+    from ganforge.trainer import Trainer
+
+    config = header.config
+    steps_left, seconds_left = replace(header, seconds=time.monotonic() - zero).left()
+    if seconds_left is not None and seconds_left <= 0:
+        say("Warning: start-up has used all the time given; add more with `ganforge resume --minutes`")
+    budget = f"{steps_left:,} steps" if seconds_left is None else clock(seconds_left)
+    say(
+        f"Training {header.recipe} in {run.path} for {budget} from step {header.step:,}: {header.count:,} "
+        f"images of {'x'.join(map(str, (*dataset.size, dataset.channels)))}, batch {config.batch}"
+    )
+    batches = dataset.batches(config.batch, config.seed)
+    stored = Plan.from_json(header.plan) if header.plan else None
+    counts = dataset.counts if header.classes else ()
+    learner = Learner(
+        config, batches, counts, stored=stored, steps_left=steps_left, seconds_left=seconds_left, say=say
+    )
+    say("\n".join(learner.plan.describe()))
+    if isinstance(start, Parent):
+        learner.load(start.weights(learner.state(), header.classes))
+    elif start is not None:
+        learner.load({name: value for name, value in start.items() if not name.startswith(MODEL)})
+        start.clear()  # the caller's copy would otherwise stay in memory for the whole run
+        run.rewind(header.step)
+    Trainer(run, replace(header, plan=learner.plan.to_json()), learner, zero).train()

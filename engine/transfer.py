@@ -1,0 +1,47 @@
+"""`--from`: a new run that starts from another's weights, with fresh optimisers, data and budget."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ganforge.config import NETWORKS, Config
+from ganforge.errors import UserError
+from ganforge.run import Run
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Parent:
+    """The best checkpoint of a run."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.run = Run(path)
+        if self.run.path.is_file():
+            raise UserError(f"--from takes a run folder, not the file {path}: training needs D's weights too")
+        self.header, self.state = self.run.load("best")
+
+    def networks(self, config: Config, asked: Mapping[str, Any]) -> Config:
+        """`config` with the parent's networks. They override a recipe's, but not what was `asked` by name."""
+        own = {key: getattr(self.header.config, key) for key in NETWORKS}
+        for key, value in own.items():
+            if asked.get(key) is not None and getattr(config, key) not in (value, "auto"):
+                raise UserError(f"{key} cannot change with --from: {self.run.path} has {key} = {value}")
+        return config.updated(own)
+
+    def weights(self, fresh: "dict[str, Tensor]", classes: tuple[str, ...]) -> "dict[str, Tensor]":
+        """A new run's state, with these weights. A class's vector carries over if its name does."""
+        known = {name: row for row, name in enumerate(self.header.classes)}
+        pairs = [(row, known[name]) for row, name in enumerate(classes) if name in known]
+        for name, tensor in fresh.items():
+            net, kind, weight = (*name.split(".", 2), "", "")[:3]
+            if kind in ("master", "average"):  # G starts as the generator that the parent samples
+                source = self.state.get(f"{net}.average.{weight}", self.state[f"{net}.master.{weight}"])
+                if weight == "classes.weight":
+                    tensor[[new for new, _ in pairs]] = source[[old for _, old in pairs]]
+                else:
+                    tensor.copy_(source)
+            elif kind == "buffer":
+                tensor.copy_(self.state[name])
+        self.state.clear()
+        return fresh

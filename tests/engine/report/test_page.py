@@ -1,0 +1,72 @@
+import shutil
+
+import pytest
+
+import ganforge
+from ganforge.report import page as report
+from ganforge.report.charts import chart
+from ganforge.run import Run
+
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+MARKUP = "<img src=x onerror=alert(1)> $name 花"
+
+
+@pytest.fixture
+def browser():
+    """A page, and all that it requests or complains of."""
+    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("needs Chromium on the PATH")
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as driver:
+        page, events = driver.chromium.launch(executable_path=chromium, args=QUIET).new_page(), []
+        page.on("request", lambda request: events.append(request.url))
+        page.on("pageerror", lambda error: events.append(str(error)))
+        page.on("console", lambda message: events.append(message.text))
+        yield page, events
+
+
+def test_the_report_works_alone_in_a_browser(browser, trained, tmp_path):
+    page, events = browser
+    page.goto(url := shutil.copy(trained / "report.html", tmp_path / "alone.html").as_uri())
+    assert page.inner_text("#status").startswith("Finished at step 20, after 80 images")
+    assert page.locator("figcaption b").all_inner_texts() == ["Quality", "Losses", "Scores", "Speed"]
+    assert "fp32" in page.inner_text("#plan") and "lr_g" in page.inner_text("#settings")
+    shown = page.locator("#samples img:visible")
+    assert shown.get_attribute("alt") == "Step 20 (best)"
+    page.locator("#slider").fill("1")
+    assert (shown.get_attribute("alt"), shown.evaluate("image => image.naturalWidth")) == ("Step 10", 78)
+    assert [event for event in events if not event.startswith("data:")] == [url]
+
+
+def test_an_open_report_follows_the_run(browser, trained_copy):
+    (page, _), run = browser, Run(trained_copy)
+    report.write(run, run.load(10, None)[0], 10, "Training")
+    page.clock.install()
+    page.goto(run.report_file.as_uri())
+    assert page.inner_text("#status").startswith("Training at step 10")
+    ganforge.resume(run.path, steps=21)
+    with page.expect_navigation():
+        page.clock.fast_forward(10_000)
+    assert page.inner_text("#status").startswith("Finished at step 21")
+
+
+def test_users_text_stays_text(pictures, tiny, tmp_path):
+    data = shutil.copytree(pictures, tmp_path / "data" / MARKUP).parent
+    run = ganforge.train(data, tmp_path / MARKUP, steps=1, conditional=True, exclude="<img src=x>", **tiny)
+    text = (run / "report.html").read_text("utf-8")
+    assert "<img src=x" not in text and text.count("&lt;img src=x onerror=alert(1)&gt; $name 花") == 3
+
+
+@pytest.mark.parametrize("log", [False, True])
+@pytest.mark.parametrize("values", [[0.0], [5.0, 5.0], [-1e30, 1e-30], list(range(100_000))])
+def test_any_series_gives_a_small_finite_chart(values, log):
+    drawn = chart("title", "note", {"line": list(enumerate(values))}, best=0, log=log)
+    assert "<svg" in drawn and "nan" not in drawn and "inf" not in drawn and len(drawn) < 6000
+
+
+def test_tensorboard_gets_the_rows_and_grids(pictures, tiny, tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    run = ganforge.resume(ganforge.train(pictures, tmp_path, steps=2, tensorboard=True, **tiny), steps=4)
+    logged = events.EventAccumulator(str(run / "tensorboard")).Reload()
+    rows = {row["step"]: row["distance"] for row in Run(run).rows() if "distance" in row}
+    assert {event.step: event.value for event in logged.Scalars("distance")} == pytest.approx(rows)
+    assert [event.step for event in logged.Images("samples")][-2:] == list(rows) == [2, 4]

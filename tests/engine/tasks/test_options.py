@@ -1,0 +1,127 @@
+"""The options of the step, together: each kind of step traces, compiles and resumes as the plain one does."""
+
+from functools import partial
+
+import pytest
+import torch
+
+import ganforge
+from bench import workload
+from ganforge import recipe
+from ganforge.data.resident import ResidentBatches
+from ganforge.run import Run
+from ganforge.runtime.capture import compile_step, trace
+from ganforge.runtime.learner import Learner
+from ganforge.tasks.generate import Generate, Variant
+
+SMALL = {"size": 16, "channels": 3, "width": 8, "latent": 12, "batch": 2}
+EVERYTHING = {
+    "smooth": True, "d_norm": "spectral", "loss": "relativistic", "penalty": "r1", "penalty_every": 3,
+    "label_flip": 0.2, "augment": ("colour", "shift", "cutout"), "d_updates": 2, "g_updates": 2, "flip": True,
+}  # fmt: skip
+OPTIONS = {
+    "default": {},
+    "everything": EVERYTHING | {"conditional": True},
+    "wgan": {"loss": "wasserstein", "penalty": "gp", "d_norm": "batch"},
+}
+
+
+def task_of(options, device="cpu", dtype=torch.float32, kernels="cpu"):
+    config = recipe.read("dcgan")["cuda"].updated(SMALL | options)
+    images = workload.batches(config, device).images
+    batches = ResidentBatches(images, config.batch, 0, torch.arange(len(images)) % 2)
+    batches.prepare(0)
+    task = Generate(config, batches, dtype, kernels, [4, 4] * config.conditional)
+    if device != "meta":
+        task.draw(torch.Generator(device).manual_seed(0))
+    return task
+
+
+@pytest.mark.parametrize("kernels", ["cpu", "triton"])
+@pytest.mark.parametrize("name", OPTIONS)
+def test_no_variant_reads_back_or_draws(name, kernels):
+    task = task_of(OPTIONS[name], "meta", torch.bfloat16, kernels)
+    for variant in task.variants():
+        nodes = trace(partial(task.step, *variant)).graph.nodes
+        ops = [node.target for node in nodes if isinstance(node.target, torch._ops.OpOverload)]
+        names = [op.name() for op in ops]
+        assert names.count("ganforge::adam") == 1 + variant.update_g * task.config.g_updates
+        assert ("ganforge::chain_backward" in names) == (kernels == "triton")
+        assert "aten::_local_scalar_dense" not in names
+        assert not any(torch.Tag.nondeterministic_seeded in op.tags for op in ops)
+
+
+@pytest.mark.parametrize(
+    ("name", "backend"), [("everything", "aot_eager"), ("wgan", "aot_eager"), ("default", "inductor")]
+)
+def test_the_fullest_step_compiles_as_one_graph(name, backend):
+    (eager, task), graphs = (task_of(OPTIONS[name]) for _ in "ab"), []
+
+    def counting(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend(backend)(graph, inputs)
+
+    for each in (eager, task):  # Adam's first updates would magnify a rounding to a whole step
+        for optimizer in each.optimizers.values():
+            optimizer.scalars["lr"].zero_()
+    fullest = task.variants()[-1]
+    compile_step(partial(task.step, *fullest), counting)()  # tracing takes the first step
+    eager.step(*fullest)
+    eager.step(*fullest)
+    assert len(graphs) == 1
+    torch.testing.assert_close(task.tensors(), eager.tensors(), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("name", OPTIONS)
+def test_the_triton_step_is_the_plain_one(name, kernel_device):
+    dtype, tolerance = (torch.bfloat16, 0.4) if kernel_device.type == "cuda" else (torch.float32, 1e-3)
+    fused, plain = (task_of(OPTIONS[name], kernel_device, dtype, each) for each in ("triton", "torch"))
+    for task in (fused, plain):
+        task.optimizers["d"].scalars["lr"].zero_()
+        task.step(*task.variants()[-1])
+    for net in "dg":
+        found, truth = (task.optimizers[net].flat[1] for task in (fused, plain))
+        assert (found - truth).norm() < tolerance * truth.norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("kernels", ["torch", "cpu"])
+@pytest.mark.parametrize("name", OPTIONS)
+def test_each_precision_trains(name, kernels, dtype):
+    task = task_of(OPTIONS[name], "cpu", dtype, kernels)
+    for _ in range(20):  # fp16 first lowers its loss scale
+        task.step(*task.variants()[-1])
+    assert task.metrics.isfinite().all() and all(each.flat[1].any() for each in task.optimizers.values())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", OPTIONS)
+def test_every_variant_is_captured(name):
+    config = recipe.read("dcgan")["cuda"].updated(SMALL | OPTIONS[name] | {"batch": 16, "conditional": False})
+    learner = Learner(config, workload.batches(config, "cuda"), seconds_left=600, say=print)
+    for _ in range(8):
+        learner.step()
+    assert learner.plan.graph and learner.plan.compile and not learner.plan.notes
+    assert learner.task.metrics.isfinite().all()
+
+
+@pytest.mark.parametrize(("d_updates", "g_updates", "expected"), [(1, 1, 6), (3, 1, 2), (1, 2, 12)])
+def test_update_ratios(d_updates, g_updates, expected):
+    task = task_of({"d_updates": d_updates, "g_updates": g_updates})
+    for step in range(6):
+        task.step(*task.variant(step))
+    assert [task.optimizers[net].scalars["updates"] for net in "dg"] == [6, expected]
+
+
+def test_a_lazy_penalty_has_its_own_variant():
+    task = task_of({"penalty": "r1", "penalty_every": 4})
+    assert [task.variant(step).penalise for step in range(5)] == [True, False, False, False, True]
+    assert task.variants() == [Variant(False, True), Variant(True, True)]
+
+
+def test_a_run_with_every_option_resumes_exactly(pictures, tiny, tmp_path):
+    whole = ganforge.train(pictures, tmp_path / "whole", steps=8, **tiny | EVERYTHING)
+    broken = ganforge.train(pictures, tmp_path / "broken", steps=3, **tiny | EVERYTHING)
+    ganforge.resume(broken, steps=8)
+    torch.testing.assert_close(Run(broken).load()[1], Run(whole).load()[1], rtol=0, atol=0)

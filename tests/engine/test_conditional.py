@@ -1,0 +1,50 @@
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import ganforge
+from ganforge import UserError
+
+LEVELS = {"dark": 40, "花": 215}
+
+
+@pytest.fixture(scope="module")
+def classes(tmp_path_factory):
+    root, rng = tmp_path_factory.mktemp("classes"), np.random.default_rng(0)
+    for count, (name, level) in zip((8, 16), LEVELS.items(), strict=True):
+        (root / name).mkdir()
+        for index in range(count):
+            pixels = rng.integers(level - 30, level + 30, (8, 8, 3), np.uint8)
+            Image.fromarray(pixels).save(root / name / f"{index}.png")
+    return root
+
+
+@pytest.fixture(scope="module")
+def run(classes, tiny, tmp_path_factory):
+    settings = tiny | {"size": 16, "width": 16, "batch": 16, "augment": ()}
+    return ganforge.train(classes, tmp_path_factory.mktemp("run"), conditional=True, steps=300, **settings)
+
+
+def test_each_class_is_learned_and_exported(run):
+    model, file = ganforge.load(run), ganforge.load(ganforge.export(run))
+    assert model.classes == file.classes == tuple(LEVELS)
+    for name, level in LEVELS.items():
+        images = model.sample(20, class_name=name)
+        assert images.mean() == pytest.approx(level, abs=40)
+        np.testing.assert_allclose(file.sample(20, class_name=name).astype(int), images, atol=1)
+    assert (file.sample(4).mean((1, 2, 3)) > 128).tolist() == [False, True, False, True]
+
+
+def test_mistakes_are_named(run, classes, trained, pictures, tiny, tmp_path):
+    with pytest.raises(UserError, match=r"no class 'drak'.*'dark'"):
+        ganforge.load(run).sample(class_name="drak")
+    with pytest.raises(UserError, match="has no classes"):
+        ganforge.load(trained).sample(class_name="dark")
+    with pytest.raises(UserError, match="every image in a class folder, and 10 of 10"):
+        ganforge.train(pictures, tmp_path / "run", conditional=True, steps=1, **tiny)
+    data = shutil.copytree(classes, tmp_path / "data")
+    (data / "dark").rename(data / "dusk")
+    with pytest.raises(UserError, match="the class 'dark' is in only one"):
+        ganforge.resume(run, data=data, steps=301)

@@ -1,0 +1,90 @@
+"""Which checkpoint is kept as the best, and what the user is told."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import ganforge
+from ganforge import trainer
+from ganforge.data.resident import ResidentBatches
+from ganforge.metrics.monitor import Monitor, Score
+from ganforge.model import Model
+from ganforge.run import Run
+
+
+@pytest.fixture
+def scores(monkeypatch):
+    """Gives the model of each step the distance at that place in a list."""
+
+    def script(distances, variety=1.0):
+        monkeypatch.setattr(Monitor, "__call__", lambda _, model: Score(distances[model.step], variety))
+
+    return script
+
+
+def test_the_score_ranks_the_ways_that_a_generator_fails():
+    coarse = torch.rand(1536, 3, 5, 5, generator=torch.Generator().manual_seed(0))
+    images = F.interpolate(coarse, 32).mul(255).byte().permute(0, 2, 3, 1).contiguous()
+    monitor, unseen = Monitor(ResidentBatches(images[:1024], 8, 0), 1024, []), images[1024:].numpy()
+
+    def score(pictures):
+        batches = iter(np.split(pictures, 8))
+        return monitor(Model(lambda _: next(batches), 4, (32, 32), 3, 0, ""))
+
+    checkered = unseen // 4 * 3 + (np.indices((32, 32)).sum(0) % 2 * 60).astype(np.uint8)[..., None]
+    good, one_mode = score(unseen), score(unseen[:1].repeat(512, 0))
+    for bad in (one_mode, score(unseen[:4].repeat(128, 0)), score(checkered), score(unseen // 2 + 64)):
+        assert bad.distance > 3 * good.distance
+    assert one_mode.variety < 1e-6 and good.variety == pytest.approx(1, abs=0.1)
+
+
+def test_the_best_outlives_a_collapse_and_a_resume(scores, pictures, tiny, tmp_path, capsys):
+    scores([None, 9, 1, 1.01, 8, 9, 0.5])
+    run = ganforge.train(pictures, tmp_path, steps=4, checkpoint_every_steps=1, **tiny)
+    assert list(Run(run).saved()) == [3, 4]  # of two near ties, the later
+    assert "Quality has collapsed" in capsys.readouterr().err
+    assert "The best checkpoint, step 3, is kept" in (run / "report.html").read_text()
+    ganforge.resume(run, steps=5)
+    assert [ganforge.load(run, checkpoint=which).step for which in ("best", "last")] == [3, 5]
+    assert ganforge.load(ganforge.export(run)).step == 3
+    capsys.readouterr()
+    ganforge.resume(run, steps=6)
+    assert list(Run(run).saved()) == [6] and "collapsed" not in capsys.readouterr().err
+
+
+def test_a_best_between_checkpoints_is_kept(scores, pictures, tiny, tmp_path, monkeypatch):
+    for name, value in (("REVIEW_SECONDS", 0), ("REVIEW_SHARE", np.inf), ("BURST_SECONDS", 0)):
+        monkeypatch.setattr(trainer, name, value)
+    monkeypatch.setattr(trainer, "REVIEW_GROWTH", 0)
+    scores([None, 4, 2, 1, 5, 6])
+    assert list(Run(ganforge.train(pictures, tmp_path, steps=5, **tiny)).saved()) == [3, 5]
+
+
+def test_near_ties_cannot_drift(scores, pictures, tiny, tmp_path):
+    distances = [1.04**step for step in range(31)]
+    scores(distances)
+    run = ganforge.train(pictures, tmp_path, steps=30, checkpoint_every_steps=1, **tiny)
+    assert 1 < distances[ganforge.load(run).step] < 2 < distances[-1]
+
+
+def test_scores_on_other_data_do_not_compare(scores, pictures, tiny, tmp_path):
+    data = shutil.copytree(pictures, tmp_path / "data")
+    scores([None, 1])
+    run = ganforge.train(data, tmp_path / "run", steps=1, **tiny)
+    (data / "0.png").unlink()
+    scores([None, 9, 5])
+    assert ganforge.load(ganforge.resume(run, steps=2)).step == 2
+
+
+def test_a_run_that_ends_without_variety_says_so(scores, pictures, tiny, tmp_path, capsys):
+    scores([None, 1], variety=0.01)
+    ganforge.train(pictures, tmp_path, steps=1, **tiny)
+    assert "1% of the data's variety" in capsys.readouterr().err
+
+
+def test_reviews_change_no_training_state(trained, pictures, tiny, tmp_path):
+    run = ganforge.train(pictures, tmp_path, steps=20, checkpoint_every_steps=1, **tiny)
+    torch.testing.assert_close(Run(run).load()[1], Run(trained).load()[1], rtol=0, atol=0)
