@@ -1,4 +1,6 @@
-"""Races ganforge against stock PyTorch on `dcgan-2015`. `--data ...` benchmarks loading instead.
+"""Races ganforge against stock PyTorch on `dcgan-2015`.
+
+`--data ...` benchmarks loading instead, and `--quality DATA` the time to good pictures.
 
 Each contender has its own process. After a parity check they take turns, so drift hits all alike.
 """
@@ -144,6 +146,10 @@ def main(argv: list[str]) -> None:
         from bench import loading
 
         return loading.main(argv[1:])
+    if argv[:1] == ["--quality"]:
+        from bench import quality
+
+        return quality.main(argv[1:])
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"])
     parser.add_argument("--batch", type=int, default=128)
