@@ -46,7 +46,7 @@ def test_the_best_outlives_a_collapse_and_a_resume(scores, pictures, tiny, tmp_p
     run = ganforge.train(pictures, tmp_path, steps=4, checkpoint_every_steps=1, **tiny)
     assert list(Run(run).saved()) == [3, 4]  # of two near ties, the later
     assert "Quality has collapsed" in capsys.readouterr().err
-    assert "The best checkpoint, step 3, is kept" in (run / "report.html").read_text()
+    assert "use the best checkpoint, step 3." in (run / "report.html").read_text()
     ganforge.resume(run, steps=5)
     assert [ganforge.load(run, checkpoint=which).step for which in ("best", "last")] == [3, 5]
     assert ganforge.load(ganforge.export(run)).step == 3
