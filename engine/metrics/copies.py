@@ -1,7 +1,7 @@
 """Finds generated images that repeat a training image, also when shifted, mirrored, blurred or brightened.
 
-Features propose the nearest training images, and pixels decide: a copy matches one of them closely, and far
-better than it matches the rest. The second condition spares sets whose images are all alike.
+Three descriptions each propose the nearest training images, and pixels decide: a copy matches one of them
+closely, and far better than it matches the rest. The second condition spares sets whose images are all alike.
 """
 
 from typing import NamedTuple
@@ -13,12 +13,11 @@ from torch import Tensor
 from ganforge.metrics.distances import nearest
 
 SIDE = 64  # the longer side of the grey thumbnails that are compared
-CANDIDATES = 16
+COARSE = 12  # the side of the layout, and of the band of low frequencies
+CANDIDATES = 8  # from each description
 MARGIN = 1 / 6  # of a side: the longest shift
-MISMATCH, CONTRAST = (
-    0.1,
-    0.1,
-)  # the most that a copy has: 1 - correlation, and that over the other candidates'
+MISMATCH = 0.1  # the most that a copy has of 1 - correlation
+CONTRAST = 0.1  # and of that over the other candidates'
 
 
 class Matches(NamedTuple):
@@ -28,10 +27,24 @@ class Matches(NamedTuple):
 
 
 def thumbnails(grey: Tensor) -> Tensor:
-    """Grey levels [N, H, W] as uint8 [N, h, w]."""
+    """Grey levels [N, H, W] as uint8 [N, h, w], softened because a generator's copies are blurred."""
     scale = min(SIDE / max(grey.shape[1:]), 1)
     size = [max(round(side * scale), 1) for side in grey.shape[1:]]
-    return F.interpolate(grey[:, None], size, mode="bilinear", antialias=True)[:, 0].round().byte()
+    small = F.interpolate(grey[:, None], size, mode="bilinear", antialias=True)
+    bell = torch.tensor([1.0, 4, 6, 4, 1]) / 16
+    soft = F.conv2d(F.pad(small, (2, 2, 2, 2), "replicate"), torch.outer(bell, bell)[None, None])
+    return soft[:, 0].round().byte()
+
+
+def _outlines(pixels: Tensor) -> tuple[Tensor, Tensor]:
+    """What finds the line drawings that features miss: a layout survives blur, and a spectrum a shift."""
+    layouts, spectra = [], []
+    for part in pixels.split(1024):
+        part = part - part.float().mean((1, 2), keepdim=True)
+        layouts.append(F.adaptive_avg_pool2d(part, COARSE))
+        both = torch.fft.rfft2(torch.stack([part, part.flip(2)])).abs().sum(0)
+        spectra.append(both[:, :COARSE, :COARSE].clone())
+    return F.normalize(torch.cat(layouts).flatten(1)), F.normalize(torch.cat(spectra).flatten(1))
 
 
 def _correlations(images: Tensor, candidates: Tensor) -> Tensor:
@@ -54,7 +67,8 @@ def _correlations(images: Tensor, candidates: Tensor) -> Tensor:
 
 def match(features: Tensor, pixels: Tensor, real_features: Tensor, real_pixels: Tensor) -> Matches:
     """`pixels` and `real_pixels` are thumbnails."""
-    near = nearest(features, real_features, min(CANDIDATES, len(real_features)))[1].cpu()
+    views = zip((features, *_outlines(pixels)), (real_features, *_outlines(real_pixels)), strict=True)
+    near = torch.cat([nearest(ours, real, min(CANDIDATES, len(real)))[1].cpu() for ours, real in views], 1)
     parts = zip(pixels.split(16), near.split(16), strict=True)
     correlations = torch.cat([_correlations(part, real_pixels[rows]) for part, rows in parts])
     best, column = correlations.max(1)
