@@ -23,15 +23,21 @@ STOPS, FRAMES_A_STOP = 6, 20  # of an interpolation
 
 @dataclass(frozen=True)
 class Model:
-    draw: Callable[
-        ..., np.ndarray
-    ]  # float32 latents [N, latent], int64 labels [N] if any -> uint8 [N, H, W, C]
+    _forward: Callable[..., np.ndarray]
     latent: int
     size: tuple[int, int]  # width, height
     channels: int
     step: int
     backend: str  # what computes the pictures
     classes: tuple[str, ...] = ()  # a label is a place in this; empty if the model is unconditional
+
+    def draw(self, latents: np.ndarray, labels: np.ndarray | None = None) -> np.ndarray:
+        """Latents [N, latent], and labels [N] if the model has classes, to uint8 [N, H, W, C]."""
+        if not self.classes:
+            return self._forward(np.asarray(latents, np.float32))
+        if np.shape(labels) != (len(latents),) or not np.isin(labels, range(len(self.classes))).all():
+            raise UserError(f"this model needs a label from 0 to {len(self.classes) - 1} for each latent")
+        return self._forward(np.asarray(latents, np.float32), np.asarray(labels, np.int64))
 
     def sample(
         self, count: int = 16, *, seed: int = 0, class_name: str | None = None, truncation: float = 1.0
@@ -70,9 +76,8 @@ class Model:
         if (out := Path(out).expanduser()).suffix.lower() != ".gif":
             raise UserError(f"interpolate writes a GIF, so --out must end in .gif, not {out.name!r}")
         if count * self.size[0] * self.size[1] * STOPS * FRAMES_A_STOP > FILM_PIXELS:
-            raise UserError(
-                f"{count} tiles of {self.size[0]}x{self.size[1]} are too many pixels; lower --count"
-            )
+            cure = "lower --count" if count > 1 else "`sample` writes stills of any size"
+            raise UserError(f"{count} x {self.size[0]}x{self.size[1]} are too many pixels for a GIF; {cure}")
         labels = self._labels(class_name)(np.arange(count))
         make_way(out)
         stops = truncation * latents(seed, range(STOPS * count), self.latent).reshape(STOPS, count, -1)
@@ -86,16 +91,13 @@ class Model:
         return out
 
     def render(self, noise: np.ndarray, labels: np.ndarray) -> Iterator[np.ndarray]:
-        """`draw` in batches that bound the memory. An unconditional model ignores `labels`."""
+        """`draw` in batches that bound the memory."""
         for start in range(0, len(noise), self._batch):
-            part = slice(start, start + self._batch)
-            yield self.draw(
-                noise[part].astype(np.float32), *[labels[part].astype(np.int64)] * bool(self.classes)
-            )
+            yield self.draw(noise[start : start + self._batch], labels[start : start + self._batch])
 
     @property
     def _batch(self) -> int:
-        return max(1, BATCH_PIXELS // max(64 * 64, self.size[0] * self.size[1]))
+        return batch_length(*self.size)
 
     def _series(
         self, count: int, seed: int, class_name: str | None, truncation: float
@@ -119,6 +121,10 @@ class Model:
                 f"{nearest(name, self.classes)!r}"
             )
         return lambda indices: np.full_like(indices, self.classes.index(name))
+
+
+def batch_length(width: int, height: int) -> int:
+    return max(1, BATCH_PIXELS // max(64 * 64, width * height))
 
 
 def check_draw(count: int, seed: int, truncation: float = 1.0) -> None:

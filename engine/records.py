@@ -30,7 +30,9 @@ class Records:
     def __init__(self, run: Run, learner: Learner, header: Header, now: Callable[[], float]) -> None:
         self.run, self.learner, self.now, self.count = run, learner, now, header.count
         self.best = run.step_of("best") if run.saved() else 0
-        self.lowest = header.lowest
+        # Without the best's file, the next checkpoint takes its place.
+        self.has_best = bool(run.saved()) and run.load(self.best, None)[0].best
+        self.lowest = header.lowest if self.has_best else None
         self.interim: set[int] = set()  # checkpoints that were written only for being the best
         self.alert: str | None = None
         self.cost = 0.0  # seconds, of the latest review
@@ -38,7 +40,9 @@ class Records:
 
     @cached_property
     def monitor(self) -> Monitor:
-        return Monitor(self.learner.batches, self.count, list(self.learner.counts))
+        learner, config = self.learner, self.learner.config
+        count = None if config.fit == "patch" else self.count
+        return Monitor(learner.batches, count, list(learner.counts), config.flip)
 
     def begin(self, header: Header) -> None:
         """The checkpoint comes first, so that a killed run's folder either resumes or counts as empty."""
@@ -47,7 +51,7 @@ class Records:
             generator = self.learner.generator()
             self._save(header, generator, best=True)
             self._draw(as_model(generator, header, self.learner.device))
-        elif self.best and self.lowest is None:  # it has no score on this data yet
+        elif self.best and self.has_best and self.lowest is None:  # it has no score on this data yet
             self.lowest = self.monitor(as_model(*restore(self.run, self.best), self.learner.device)).distance
         self.cost = self.now() - began
         self.run.write_config(header.config)

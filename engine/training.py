@@ -139,8 +139,9 @@ def _open(data: Any, config: Config, device: "torch.device", run: Run) -> "Datas
 def _classes(config: Config, dataset: "Dataset") -> tuple[str, ...]:
     if config.conditional and (loose := dataset.count - sum(dataset.counts)):
         raise UserError(
-            f"conditional=true needs every image in a class folder, and {loose:,} of {dataset.count:,} "
-            "are in none. Move them, or leave them out with --set exclude=PATTERN"
+            "a conditional run, or one started --from such a run, needs every image in a class folder, and "
+            f"{loose:,} of {dataset.count:,} are in none. Move them, or leave them out with "
+            "--set exclude=PATTERN"
         )
     return dataset.classes if config.conditional else ()
 

@@ -11,7 +11,7 @@ from ganforge.data.batches import Batches, take
 from ganforge.data.order import in_proportion
 from ganforge.export.latents import latents
 from ganforge.metrics.distances import Gaussian, frechet
-from ganforge.model import Model
+from ganforge.model import Model, batch_length
 
 PIXELS, FEWEST, MOST = 2**21, 64, 512  # generated for one score, in all and as a count of images
 SIDE = 128  # larger pictures are scaled down to it
@@ -25,8 +25,8 @@ class Score(NamedTuple):
 
 
 class Monitor:
-    def __init__(self, batches: Batches, count: int, counts: list[int]) -> None:
-        """`count` is the number of training images, and `counts` that of each class that the model knows."""
+    def __init__(self, batches: Batches, count: int | None, counts: list[int], flip: bool = False) -> None:
+        """`count` is of the training images, or None for endless patches; `counts` of the model's classes."""
         self.device, (height, width, channels) = batches.images.device, batches.images.shape[1:]
         self.count = min(max(PIXELS // (height * width), FEWEST), MOST)
         self.labels = in_proportion(counts, self.count)
@@ -35,8 +35,9 @@ class Monitor:
             / (4.5 * a) ** 0.5
             for a, b in itertools.pairwise((channels, *WIDTHS))
         ]
-        count = max(2, min(count, 2 * self.count))
-        real = torch.cat([self.features(take(batches, i, min(64, count - i))) for i in range(0, count, 64)])
+        count, length = max(2, min(count or 2 * MOST, 2 * self.count)), batch_length(width, height)
+        parts = (take(batches, first, min(length, count - first)) for first in range(0, count, length))
+        real = torch.cat([self.features(each) for part in parts for each in (part, part.flip(2))[: 1 + flip]])
         self.unit = real.std(0) + 0.01 * real.mean() + 1e-6
         self.real = Gaussian.of(real / self.unit)
 

@@ -46,7 +46,7 @@ def evaluate(
         if value is not None:
             check_count(value, what)
     given = parse(DataSettings, {key: value for key, value in settings.items() if value is not None})
-    config = config.updated(given)
+    config = config.updated({"loader": "auto"} | given)  # a run's own choice was made for its device
     with ExitStack() as stack:
         if isinstance(subject, Model):
             check_draw(1, options.seed)
@@ -68,22 +68,26 @@ def evaluate(
             real = opened(stack, data, replace(config, size=size), [subject] * bool(outer), say)
             folder = opened(stack, subject, replace(every, size=size, channels=real.channels), outer, say)
             generated = of_data(folder, options.count or MOST, "generated images")
-        pictures = of_data(real, options.real_count or MOST, "real images")
+        # Each pass over the files cuts new patches.
+        supply = max(real.count, options.real_count or COUNT) if config.fit == "patch" else real.count
+        pictures = of_data(real, options.real_count or MOST, "real images", supply)
         net = network(options.features, real.size, options.device)
+        net = net._replace(standard=net.standard and pictures.count == min(supply, MOST))
         return Judge(pictures, net, options.device, cache_root(config) / "features", say)(generated, picture)
 
 
 def opened(
     stack: ExitStack, data: Data, settings: DataSettings, exclude: Iterable[Path], say: Say
 ) -> Dataset:
-    """On the CPU and from the cache, so that every loader and device sees the same pixels."""
-    dataset = open_dataset(data, replace(settings, loader="auto"), device="cpu", exclude=exclude, say=say)
+    """On the CPU, so that every device sees the same pixels."""
+    dataset = open_dataset(data, settings, device="cpu", exclude=exclude, say=say)
     return stack.enter_context(closing(dataset))
 
 
-def of_data(dataset: Dataset, most: int, what: str) -> Pictures:
-    """All of its images in one fixed, shuffled order, or the first `most` of that."""
-    batches, count = dataset.batches(BATCH, seed=0), check_count(min(dataset.count, most, MOST), what)
+def of_data(dataset: Dataset, most: int, what: str, supply: int | None = None) -> Pictures:
+    """All of its images, or `supply`, in one fixed, shuffled order; or the first `most` of those."""
+    count = check_count(min(supply or dataset.count, most, MOST), what)
+    batches = dataset.batches(BATCH, seed=0)
     return Pictures(count, lambda first, length: take(batches, first, length).numpy())
 
 

@@ -3,6 +3,7 @@
 import itertools
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import register_parametrization
 
@@ -85,9 +86,13 @@ class Discriminator(nn.Module):
         if config.d_norm == "spectral":
             for conv in [layer for layer in self.modules() if isinstance(layer, nn.Conv2d)]:
                 register_parametrization(conv, "weight", SpectralNorm(conv.weight))
+        self.bounded = config.d_norm == "spectral"
 
     def forward(
         self, images: Tensor, labels: Tensor | None = None, groups: int = 1, twice: bool = False
     ) -> Tensor:
         out = self.blocks(images, groups, twice).flatten(1)
-        return out[:, 0] + (out[:, 1:] * self.classes(labels)).sum(1) if self.classes else out.flatten()
+        if not self.classes:
+            return out.flatten()
+        vectors = self.classes(labels)
+        return out[:, 0] + (out[:, 1:] * (F.normalize(vectors) if self.bounded else vectors)).sum(1)

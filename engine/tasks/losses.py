@@ -15,16 +15,19 @@ class Loss(NamedTuple):
     as_fake: Cost
     fooled: Cost  # what G pays for the score of its image
     chance: Cost = torch.sigmoid  # a score as D's belief that the image is real, for display
+    relative: bool = False  # an offset common to all scores changes nothing
     paired: bool = False  # each score counts relative to its partner's in the other half of the batch
 
     def of_d(self, real: Tensor, fake: Tensor, flipped: Tensor | None = None) -> Tensor:
         """`flipped` marks the real images that are labelled as generated."""
+        if flipped is not None and self.relative:  # the partner flips too, or D would gain by an offset
+            real, fake = torch.where(flipped, fake, real), torch.where(flipped, real, fake)
         if self.paired:
-            real, fake = real - fake, fake - real
+            return self.as_real(real - fake).mean()
         cost = self.as_real(real)
-        if flipped is not None:
+        if flipped is not None and not self.relative:
             cost = torch.where(flipped, self.as_fake(real), cost)
-        return (cost.mean() + self.as_fake(fake).mean()) / (2 if self.paired else 1)
+        return cost.mean() + self.as_fake(fake).mean()
 
 
 def _cross_entropy(score: Tensor) -> Tensor:
@@ -35,15 +38,16 @@ def _from_one(score: Tensor) -> Tensor:
     return (score - 1).square()
 
 
+def _among(scores: Tensor) -> Tensor:
+    return (scores - scores.mean()).sigmoid()
+
+
 LOSSES = {
     "non-saturating": Loss(_cross_entropy, F.softplus, _cross_entropy),
     "hinge": Loss(lambda score: F.relu(1 - score), lambda score: F.relu(1 + score), torch.neg),
     "least-squares": Loss(_from_one, torch.square, _from_one, lambda scores: scores.clamp(0, 1)),
-    # These two leave the scores' common offset free, so it is taken out for display.
-    "wasserstein": Loss(torch.neg, torch.positive, torch.neg, lambda s: (s - s.mean()).sigmoid()),
-    "relativistic": Loss(
-        _cross_entropy, F.softplus, _cross_entropy, lambda s: (s - s.mean()).sigmoid(), True
-    ),
+    "wasserstein": Loss(torch.neg, torch.positive, torch.neg, _among, relative=True),
+    "relativistic": Loss(_cross_entropy, F.softplus, _cross_entropy, _among, relative=True, paired=True),
 }
 
 

@@ -40,6 +40,10 @@ def test_each_class_is_learned_and_exported(run):
 def test_mistakes_are_named(run, classes, trained, pictures, tiny, tmp_path):
     with pytest.raises(UserError, match=r"no class 'drak'.*'dark'"):
         ganforge.load(run).sample(class_name="drak")
+    model = ganforge.load(run)
+    for labels in (None, [0], [0, 2], [0, -1]):
+        with pytest.raises(UserError, match="a label from 0 to 1 for each latent"):
+            model.draw(np.zeros((2, model.latent)), labels)
     with pytest.raises(UserError, match="has no classes"):
         ganforge.load(trained).sample(class_name="dark")
     with pytest.raises(UserError, match="every image in a class folder, and 10 of 10"):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from PIL import Image
 
 import ganforge
 from ganforge import trainer
@@ -53,6 +54,32 @@ def test_the_best_outlives_a_collapse_and_a_resume(scores, pictures, tiny, tmp_p
     capsys.readouterr()
     ganforge.resume(run, steps=6)
     assert list(Run(run).saved()) == [6] and "collapsed" not in capsys.readouterr().err
+
+
+def test_a_run_that_lost_its_best_takes_the_next(scores, pictures, tiny, tmp_path):
+    scores([None, 1, 9, 5, 9])
+    run = ganforge.train(pictures, tmp_path, steps=2, checkpoint_every_steps=1, **tiny)
+    Run(run).remove([1])
+    assert ganforge.load(ganforge.resume(run, steps=4)).step == 3
+
+
+def test_the_score_sees_the_data_as_training_does(tiny, tmp_path, monkeypatch):
+    """Many patches of one photo, facing both ways."""
+    seen, score = [], Monitor.__call__
+    monkeypatch.setattr(Monitor, "__call__", lambda self, _: seen.append(self) or Score(1, 1))
+    ramp = np.broadcast_to(np.arange(0, 256, 2, dtype=np.uint8)[:, None], (128, 128, 3))
+    (data := tmp_path / "data").mkdir()
+    Image.fromarray(ramp).save(data / "ramp.png")
+    ganforge.train(data, tmp_path / "run", steps=1, fit="patch", flip=True, **tiny | {"channels": 3})
+    width, height = Run(tmp_path / "run").load("last", None)[0].config.size
+    patches = np.stack([ramp[:height, left : left + width] for left in np.arange(512) % (129 - width)])
+
+    def distance(pictures):
+        batches = iter(np.split(pictures.copy(), 8))
+        return score(seen[0], Model(lambda _: next(batches), 4, (width, height), 3, 0, "")).distance
+
+    both = np.concatenate([patches[:256], patches[:256, :, ::-1]])
+    assert 3 * distance(both) < min(distance(patches), distance(both[[40, 296] * 256]))
 
 
 def test_a_best_between_checkpoints_is_kept(scores, pictures, tiny, tmp_path, monkeypatch):

@@ -84,6 +84,13 @@ def test_real_features_are_cached_until_a_pixel_changes(judge, tmp_path, capsys)
     assert results[0][0] == results[1][0]
 
 
+def test_one_photo_gives_as_many_patches_as_are_asked(judge, trained_copy, tmp_path):
+    found = judge(
+        trained_copy, folder_of(tmp_path / "real", scenes(0, 1)), fit="patch", count=10, real_count=50
+    )
+    assert found.real == 50
+
+
 def test_samples_inside_the_data_are_not_taken_for_real(judge, tmp_path):
     real = folder_of(tmp_path / "real", scenes(0, 12))
     inner = folder_of(real / "generated", scenes(1, 10))
@@ -113,6 +120,7 @@ def test_inception_is_torch_fidelitys_and_only_its_full_count_is_fid(judge, tmp_
     found = judge(subject, real, features="inception")
     assert found.fid == found.frechet > 0 and "FID" in "".join(found.lines())
     assert judge(subject, real).fid is None
+    assert judge(subject, real, features="inception", real_count=10).fid is None
 
 
 def test_mistakes_are_named(judge, trained_copy, pictures, tmp_path, monkeypatch):

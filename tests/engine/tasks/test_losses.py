@@ -6,7 +6,9 @@ import torch.nn.functional as F
 
 from bench import workload
 from bench.stock import plain_layers
+from ganforge.nets.dcgan import Discriminator
 from ganforge.runtime.capture import compile_step
+from ganforge.tasks.losses import LOSSES
 
 TINY = {"size": (16, 16), "width": 8, "latent": 12, "batch": 4, "lr_d": 0.0, "beta1": 0.0}
 
@@ -71,6 +73,23 @@ def test_flipped_labels_are_real_images_called_generated(float64):
     task.step()
     expected = entropy(d(real).flatten(), ~task.flipped) + entropy(d(fake), 0)
     torch.testing.assert_close(taken(task, "d"), gradient(expected, d))
+
+
+@pytest.mark.parametrize("loss", ["wasserstein", "relativistic"])
+def test_a_relative_loss_flips_whole_pairs(loss):
+    real, fake = torch.randn(2, 9, generator=torch.Generator().manual_seed(0))
+    found = LOSSES[loss].of_d(real + 5, fake + 5, torch.arange(9) < 3)
+    swapped = torch.cat([fake[:3], real[3:]]), torch.cat([real[:3], fake[3:]])
+    torch.testing.assert_close(found, FORMULAS[loss](*swapped)[0])
+
+
+def test_spectral_norm_bounds_the_class_vectors_too():
+    d = Discriminator(workload.config(**TINY | {"d_norm": "spectral"}), 2)
+    images, labels = torch.ones(2, 3, 16, 16), torch.arange(2)
+    with torch.nn.utils.parametrize.cached():
+        before = d(images, labels)
+        d.classes.weight.data *= 100
+        torch.testing.assert_close(d(images, labels), before)
 
 
 def penalty_error(task, step):
