@@ -35,9 +35,10 @@ class Model:
         """Latents [N, latent], and labels [N] if the model has classes, to uint8 [N, H, W, C]."""
         if not self.classes:
             return self._forward(np.asarray(latents, np.float32))
-        if np.shape(labels) != (len(latents),) or not np.isin(labels, range(len(self.classes))).all():
+        given = np.asarray(labels)
+        if given.shape != (len(latents),) or not np.isin(given, range(len(self.classes))).all():
             raise UserError(f"this model needs a label from 0 to {len(self.classes) - 1} for each latent")
-        return self._forward(np.asarray(latents, np.float32), np.asarray(labels, np.int64))
+        return self._forward(np.asarray(latents, np.float32), given.astype(np.int64))
 
     def sample(
         self, count: int = 16, *, seed: int = 0, class_name: str | None = None, truncation: float = 1.0
