@@ -2,19 +2,19 @@
 
 from ganforge.metrics.monitor import Score
 
-# The score stops falling before the pictures stop improving, so among near ties the latest is the best.
-TIE = 1.25
-COLLAPSE = 2.0  # times the lowest distance
+# The score levels off and wanders long before the pictures stop improving, but a collapse multiplies it.
+# So the best is the latest that is not clearly worse than the lowest: by a factor, and by an amount.
+FACTOR, AMOUNT = 2.0, 0.1
 SAMENESS = 0.2  # of the data's variety
 
 
 def is_best(score: Score, lowest: float | None) -> bool:
-    return lowest is None or score.distance <= TIE * lowest
+    return lowest is None or score.distance <= max(FACTOR * lowest, lowest + AMOUNT)
 
 
 def collapse(score: Score, lowest: float | None, best: int, finished: bool) -> str | None:
     """A warning, if one is due. Little variety is normal early on, so it counts only at the end."""
-    if lowest is not None and score.distance > COLLAPSE * lowest:
+    if lowest is not None and not is_best(score, lowest):
         return (
             f"Quality has collapsed: the samples are {score.distance / max(lowest, 1e-9):.1f} times as far "
             f"from the data as they have been. `sample` and `export` use the best checkpoint, step {best:,}."

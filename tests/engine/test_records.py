@@ -94,7 +94,16 @@ def test_near_ties_cannot_drift(scores, pictures, tiny, tmp_path):
     distances = [1.04**step for step in range(31)]
     scores(distances)
     run = ganforge.train(pictures, tmp_path, steps=30, checkpoint_every_steps=1, **tiny)
-    assert 1 < distances[ganforge.load(run).step] < 2 < distances[-1]
+    assert 1 < distances[ganforge.load(run).step] / distances[1] <= 2 < distances[-1] / distances[1]
+
+
+@pytest.mark.parametrize("distances", [(0.33, 0.084, 0.116), (0.33, 0.03, 0.11)])
+def test_a_score_that_wanders_does_not_hold_back_the_best(
+    distances, scores, pictures, tiny, tmp_path, capsys
+):
+    scores([None, *distances])
+    run = ganforge.train(pictures, tmp_path, steps=3, checkpoint_every_steps=1, **tiny)
+    assert ganforge.load(run).step == 3 and "collapsed" not in capsys.readouterr().err
 
 
 def test_scores_on_other_data_do_not_compare(scores, pictures, tiny, tmp_path):
