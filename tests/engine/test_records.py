@@ -57,7 +57,7 @@ def test_the_best_outlives_a_collapse_and_a_resume(scores, pictures, tiny, tmp_p
 
 
 def test_a_run_that_lost_its_best_takes_the_next(scores, pictures, tiny, tmp_path):
-    scores([None, 1, 9, 5, 9])
+    scores([None, 1, 9, 4, 9])
     run = ganforge.train(pictures, tmp_path, steps=2, checkpoint_every_steps=1, **tiny)
     Run(run).remove([1])
     assert ganforge.load(ganforge.resume(run, steps=4)).step == 3
