@@ -31,6 +31,7 @@ from ganforge.metrics.evaluation import MOST, Judge, Pictures
 from ganforge.metrics.features import network
 from ganforge.model import Model
 from ganforge.nets.dcgan import Generator
+from ganforge.pictures import sheet
 from ganforge.progress import say
 from ganforge.run import Run
 from ganforge.runtime.learner import Learner
@@ -39,7 +40,7 @@ from ganforge.runtime.plan import choose_device, hardware
 SAVES = 50  # evenly over our run
 JUDGED = (1, 2, 3, 4, 8, 15, 25, 37)  # of those, and then `best`
 
-Point = dict[str, Any]  # seconds, images, and an evaluation's figures
+Point = dict[str, Any]  # seconds, images, an evaluation's figures, and a sheet of samples
 
 
 class Race:
@@ -97,7 +98,7 @@ class Race:
         return sets.of_model(model, self.options.count, 0, self.dataset)
 
     def _judged(self, pictures: Pictures) -> Point:
-        return asdict(self.judge(pictures))
+        return asdict(self.judge(pictures)) | {"sheet": sheet(pictures.read(0, min(25, pictures.count)))}
 
     def engine_gain(self, run: Run) -> float:
         """The recipe's step on plain fp32 PyTorch operators, over its time as planned. They take turns."""
@@ -121,9 +122,17 @@ def _pace(learner: Learner) -> float:
     return time.perf_counter() - began
 
 
+def _best(points: list[Point]) -> Point:
+    return min(points, key=lambda point: point["frechet"])
+
+
+def _at_a_tenth(stock: list[Point], ours: list[Point]) -> Point | None:
+    return next((point for point in ours[::-1] if point["seconds"] <= stock[-1]["seconds"] / 10), None)
+
+
 def verdict(stock: list[Point], ours: list[Point]) -> dict[str, float | None]:
     """Ours reaches the stock run's best at its first judged checkpoint that is as good: an upper bound."""
-    best = min(stock, key=lambda point: point["frechet"])
+    best, tenth = _best(stock), _at_a_tenth(stock, ours)
     first = next((point for point in ours if point["frechet"] <= best["frechet"]), None)
     return {
         "stock seconds": stock[-1]["seconds"],
@@ -131,6 +140,7 @@ def verdict(stock: list[Point], ours: list[Point]) -> dict[str, float | None]:
         "reached at, s": first and first["seconds"],
         "after images": first and first["images"],
         "x sooner": first and stock[-1]["seconds"] / first["seconds"],
+        "at a tenth": tenth and tenth["frechet"],
         "equal time": ours[-1]["frechet"],
         "% lower": 100 * (1 - ours[-1]["frechet"] / best["frechet"]),
     }
@@ -152,6 +162,23 @@ def plot(curves: dict[str, list[list[Point]]], title: str, file: Path) -> None:
     axes.xaxis.set_major_formatter("{x:g}")
     axes.grid(which="both", alpha=0.2)
     axes.legend()
+    figure.savefig(file)
+
+
+def compare(stock: list[Point], ours: list[Point], file: Path) -> None:
+    from matplotlib.figure import Figure
+
+    shown = (
+        ("Stock DCGAN's best", _best(stock)),
+        ("ganforge", _at_a_tenth(stock, ours)),
+        ("ganforge", ours[-1]),
+    )
+    figure = Figure((10.2, 3.7), dpi=100, layout="constrained")
+    for axes, (name, point) in zip(figure.subplots(1, 3), shown, strict=True):
+        axes.set_axis_off()
+        if point:
+            axes.imshow(point["sheet"], interpolation="nearest")
+            axes.set_title(f"{name}, {point['seconds']:,.0f} s")
     figure.savefig(file)
 
 
@@ -187,5 +214,6 @@ def main(argv: list[str]) -> None:
         f"\nThe engine makes the recipe's step {gain:.2f}x as fast; the rest of `x sooner` is the recipe's."
     )
     report = {"hardware": machine, "arguments": argv, "engine_gain": gain, "rows": rows, "curves": curves}
-    (out / "quality.json").write_text(json.dumps(report, indent=1))
+    (out / "quality.json").write_text(json.dumps(report, indent=1, default=lambda _sheet: None))
+    compare(curves["stock DCGAN, eager"][0], curves["ganforge"][0], out / "samples.png")
     plot(curves, f"{name}, {options.size} px: lower is better", out / "quality.png")

@@ -36,9 +36,18 @@ def png(image: np.ndarray) -> bytes:
     return buffer.getvalue()
 
 
+def _paletted(frame: np.ndarray) -> Image.Image:
+    """Choosing the palette from every pixel would take twenty times as long as drawing them."""
+    if frame.shape[-1] == 1:
+        return _image(frame)
+    image = opaque(_image(frame))
+    palette = image.resize((64, 64), Image.Resampling.NEAREST).quantize()
+    return image.quantize(palette=palette, dither=Image.Dither.NONE)
+
+
 def gif(frames: Iterable[np.ndarray]) -> bytes:
     """An endless loop. Each frame has a palette of its own."""
-    images = (opaque(_image(frame)) for frame in frames)
+    images = map(_paletted, frames)
     options = {"save_all": True, "append_images": images, "duration": FRAME_MILLISECONDS, "loop": 0}
     next(images).save(buffer := io.BytesIO(), "GIF", **options)
     return buffer.getvalue()

@@ -109,7 +109,8 @@ def test_an_interpolation_loops_smoothly_through_the_seeds_images(exported, tmp_
     frames = np.array([frame.convert("RGB") for frame in ImageSequence.Iterator(film)], int)
     assert (len(frames), film.info["loop"]) == (120, 0)
     stops = ganforge.load(exported).sample(6, seed=3).astype(int)
-    np.testing.assert_allclose(frames[::20], stops, atol=1)
+    np.testing.assert_allclose(frames[::20], stops, atol=6)  # Pillow maps colours by cells of 4 levels
+    assert np.abs(np.diff(stops, axis=0)).max() > 24
     assert np.abs(frames - np.roll(frames, 1, 0)).max() < np.abs(np.diff(stops, axis=0)).max() / 3
     for out, message in (("film.gif", "will not be replaced"), ("film.mp4", r"must end in \.gif")):
         with pytest.raises(UserError, match=message):
