@@ -1,7 +1,8 @@
 """Finds generated images that repeat a training image, also when shifted, mirrored, blurred or brightened.
 
 Three descriptions each propose the nearest training images, and pixels decide: a copy matches one of them
-closely, and far better than it matches the rest. The second condition spares sets whose images are all alike.
+closely, also in its detail, and far better than it matches the rest. The second condition spares a plain sky
+over plain ground, and the third spares sets whose images are all alike.
 """
 
 from typing import NamedTuple
@@ -65,6 +66,12 @@ def _correlations(images: Tensor, candidates: Tensor) -> Tensor:
     return (products / energy.clamp(min=ones.numel()).sqrt()).amax((2, 3))  # a flat window matches nothing
 
 
+def _detail(pixels: Tensor) -> Tensor:
+    pixels = pixels.float()
+    around = F.avg_pool2d(F.pad(pixels, (4, 4, 4, 4), "replicate"), 9, 1)
+    return 4 * (pixels - around)  # scaled, so that faint detail does not count as flat
+
+
 def match(features: Tensor, pixels: Tensor, real_features: Tensor, real_pixels: Tensor) -> Matches:
     """`pixels` and `real_pixels` are thumbnails."""
     views = zip((features, *_outlines(pixels)), (real_features, *_outlines(real_pixels)), strict=True)
@@ -74,4 +81,8 @@ def match(features: Tensor, pixels: Tensor, real_features: Tensor, real_pixels: 
     best, column = correlations.max(1)
     usual = correlations.median(1).values  # the median, because the data may hold an image several times
     copied = 1 - best < (CONTRAST * (1 - usual)).clamp(max=MISMATCH)
-    return Matches(near.gather(1, column[:, None])[:, 0], best.clamp(max=1), copied)
+    source = near.gather(1, column[:, None])[:, 0]
+    for row in copied.nonzero():
+        detail = _correlations(_detail(pixels[row]), _detail(real_pixels[source[row]])[:, None])
+        copied[row] = 1 - detail[0] < MISMATCH
+    return Matches(source, best.clamp(max=1), copied)

@@ -38,6 +38,14 @@ def test_copied_line_drawings_are_found_without_the_features(change):
     assert found.copied.all()
 
 
+def test_a_shared_gradient_is_no_copy():
+    ramp, real = torch.linspace(0, 200, 64)[:, None], scribbles(0, 300)
+    real[0] = ramp + real[0] / 8
+    found = matched(torch.stack([real[0], ramp + scribbles(1, 1)[0] / 8]), real)
+    assert found.source.tolist() == [0, 0] and found.correlation.min() > 0.99
+    assert found.copied.tolist() == [True, False]
+
+
 def test_new_drawings_and_blank_pictures_are_no_copies():
     images = torch.cat([scribbles(1, 40), torch.zeros(1, 64, 64)])
     assert not matched(images, scribbles(0, 300)).copied.any()
