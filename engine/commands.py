@@ -9,24 +9,13 @@ from ganforge.files import make_way, unused, write_atomic
 from ganforge.model import Model, from_onnx
 from ganforge.progress import say
 from ganforge.run import Run
-from ganforge.training import DEFAULT_RECIPE, device_of, readable, resume, train
+from ganforge.training import DEFAULT_RECIPE, device_of, readable
+from ganforge.training import resume as resume
+from ganforge.training import train as train
 
 if TYPE_CHECKING:
     from ganforge.data.inspection import Report
     from ganforge.metrics.evaluation import Evaluation
-
-__all__ = [
-    "doctor",
-    "eval",
-    "export",
-    "inspect",
-    "interpolate",
-    "load",
-    "recipes",
-    "resume",
-    "sample",
-    "train",
-]
 
 
 def load(model: str | Path, *, checkpoint: str | int = "best", device: str | None = None) -> Model:
