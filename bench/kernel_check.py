@@ -1,4 +1,4 @@
-"""Compiles every launch of `dcgan-2015` for several chips, with no GPU, and inspects the binaries.
+"""Compiles every launch of a recipe's step for several chips, with no GPU, and inspects the binaries.
 
 A binary must fit the chip's shared memory and spill no registers, and a large sm_90 tile must use wgmma.
 """
@@ -19,6 +19,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from bench import workload
+from ganforge import recipe
 from ganforge.data.limits import cpu_count
 from ganforge.kernels import passes
 from ganforge.kernels.launch import CHIPS, Chip, compile_only
@@ -64,20 +65,23 @@ def faults(binary: Any, chip: Chip, tile: Tile | None) -> list[str]:
     return found
 
 
-def check(capability: int, precision: str, depth: int = 3) -> tuple[int, list[str]]:
+def check(capability: int, precision: str, depth: int, name: str) -> tuple[int, list[str]]:
     """Builds the step, inference, cuDNN's tails and `depth` tiles a pass. Returns a count and the faults."""
     pretend(capability)
     chip, jobs = CHIPS[capability], dict[Pass, None]()
-    task = workload.task(workload.config(ema_half_life_images=10_000), "cpu", DTYPES[precision], "triton")
+    config = (
+        workload.config(ema_half_life_images=10_000) if name == "dcgan-2015" else workload.of_recipe(name)
+    )
+    task = workload.task(config, "cpu", DTYPES[precision], "triton")
 
     def first(job: Pass) -> Tile:
         jobs[job] = None
         return candidates(job, chip)[0]
 
     with compile_only(chip) as built, passes.choosing(first):
-        task.step()
+        task.step(*task.variants()[-1])
         with torch.no_grad():
-            task.g.eval()(task.latents[0])
+            task.g.eval()(task.latents[0], task.batches.labels[: config.batch])
         named = {binary.hash: (binary, binary.name, None) for binary in built}
         for job in jobs:
             operands = example(job, torch.device("cpu"))
@@ -95,15 +99,15 @@ def main() -> int:
     parser.add_argument("--chips", type=int, nargs="+", default=list(CHIPS), choices=CHIPS)
     parser.add_argument("--precisions", nargs="+", default=["bf16", "fp16"], choices=["bf16", "fp16"])
     parser.add_argument("--tiles", type=int, default=3, help="candidates to build for each pass")
+    parser.add_argument("--recipes", nargs="+", default=["dcgan-2015"], choices=recipe.built_in())
     options, failed = parser.parse_args(), False
-    cases = list(itertools.product(options.chips, options.precisions, [options.tiles]))
+    print(f"Triton {triton.__version__}")
+    cases = list(itertools.product(options.chips, options.precisions, [options.tiles], options.recipes))
     with ProcessPoolExecutor(min(len(cases), cpu_count()), get_context("spawn")) as pool:
-        for (chip, precision, _), (count, found) in zip(
+        for (chip, precision, _, name), (count, found) in zip(
             cases, pool.map(check, *zip(*cases, strict=True)), strict=True
         ):
-            print(
-                f"sm_{chip} {precision}, Triton {triton.__version__}: {count} binaries, {len(found)} faults"
-            )
+            print(f"{name}, sm_{chip} {precision}: {count} binaries, {len(found)} faults")
             print("".join(f"  {fault}\n" for fault in found), end="", flush=True)
             failed |= bool(found)
     return failed

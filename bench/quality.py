@@ -30,7 +30,7 @@ from ganforge.metrics import sets
 from ganforge.metrics.evaluation import MOST, Judge, Pictures
 from ganforge.metrics.features import network
 from ganforge.model import Model
-from ganforge.nets.dcgan import Generator
+from ganforge.nets.pair import Generator
 from ganforge.pictures import sheet
 from ganforge.progress import say
 from ganforge.run import Run

@@ -15,7 +15,7 @@ from bench import workload
 from ganforge.kernels import ConvBNLeakyReLU, ConvTransposeBNReLU, cpu, passes, race
 from ganforge.kernels.replay import capture
 from ganforge.kernels.shapes import Geometry, Pass
-from ganforge.nets.dcgan import Generator
+from ganforge.nets.pair import Generator
 from ganforge.runtime.optimizer import Optimizer
 from ganforge.runtime.plan import DTYPES, choose_device, native_precision
 

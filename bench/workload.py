@@ -5,14 +5,24 @@ from typing import Any
 
 import torch
 
+from ganforge import recipe
 from ganforge.config import Config
 from ganforge.data.resident import ResidentBatches
 from ganforge.kernels.blocks import Kernels
 from ganforge.tasks.generate import Generate
 
+CLASSES = 2
+
 
 def config(**changes: Any) -> Config:
     return replace(Config(size=(64, 64), channels=3, batch=128), **changes)
+
+
+def of_recipe(name: str, kind: str = "cuda", **changes: Any) -> Config:
+    """Another recipe's settings, as they would be resolved on colour images in classes."""
+    settings = recipe.read(name)[kind]
+    resolved = {"size": 64, "channels": 3, "conditional": True}
+    return settings.updated({k: v for k, v in resolved.items() if getattr(settings, k) == "auto"} | changes)
 
 
 def batches(settings: Config, device: str | torch.device) -> ResidentBatches:
@@ -20,10 +30,13 @@ def batches(settings: Config, device: str | torch.device) -> ResidentBatches:
     (width, height), rng = settings.size, torch.Generator().manual_seed(0)
     coarse = torch.rand(4 * settings.batch, settings.channels, 6, 6, generator=rng)
     images = torch.nn.functional.interpolate(coarse, (height, width), mode="bilinear").mul(255).byte()
-    return ResidentBatches(images.permute(0, 2, 3, 1).contiguous().to(device), settings.batch, settings.seed)
+    images, labels = images.permute(0, 2, 3, 1).contiguous().to(device), torch.arange(len(images)) % CLASSES
+    return ResidentBatches(images, settings.batch, settings.seed, labels)
 
 
 def task(settings: Config, device: str | torch.device, dtype: torch.dtype, kernels: Kernels) -> Generate:
-    made = Generate(settings, batches(settings, device), dtype, kernels)
+    made = Generate(
+        settings, batches(settings, device), dtype, kernels, [1] * CLASSES if settings.conditional else ()
+    )
     made.batches.prepare(0)
     return made

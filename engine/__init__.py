@@ -18,6 +18,7 @@ __all__ = [
     "resume",
     "sample",
     "train",
+    "write",
 ]
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
         resume,
         sample,
         train,
+        write,
     )
 else:
 

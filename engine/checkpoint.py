@@ -14,7 +14,7 @@ from ganforge.files import write_atomic
 if TYPE_CHECKING:
     from torch import Tensor
 
-FORMAT = 2  # format 1 lacks some fields of the header and its settings, and means their defaults
+FORMAT = 3  # earlier formats lack some fields of the header and its settings, and mean their defaults
 MODEL = "model."  # the prefix of the generator that is sampled and exported
 
 

@@ -110,15 +110,36 @@ def sample(
     class_name: Class = None,
     truncation: Truncation = 1.0,
     grid: Annotated[bool, Option("--grid", help="Write one sheet instead of a file an image.")] = False,
+    by_class: Annotated[
+        bool, Option("--by-class", help="Write --count images of each class, into a folder of its name.")
+    ] = False,
     checkpoint: Checkpoint = "best",
     device: Device = None,
 ) -> None:
     """Draw images from a trained generator."""
     paths = ganforge.sample(
-        model, count, out, seed=seed, grid=grid, class_name=class_name, truncation=truncation,
-        checkpoint=checkpoint, device=device,
+        model, count, out, seed=seed, grid=grid, by_class=by_class, class_name=class_name,
+        truncation=truncation, checkpoint=checkpoint, device=device,
     )  # fmt: skip
-    _print(f"Wrote {paths[0]}" if len(paths) == 1 else f"Wrote {count:,} images to {paths[0].parent}")
+    folder = paths[0].parents[by_class]
+    _print(f"Wrote {paths[0]}" if len(paths) == 1 else f"Wrote {len(paths):,} images to {folder}")
+
+
+@app.command()
+def write(
+    model: ModelPath,
+    text: Annotated[str, Argument(metavar="TEXT", help="Characters that the model has as classes.")],
+    out: Annotated[str | None, Option(metavar="FILE.png", help="[default: a new file by the model]")] = None,
+    seed: Annotated[int, Option(metavar="S", help="Each seed is another hand.")] = 0,
+    truncation: Truncation = 1.0,
+    checkpoint: Checkpoint = "best",
+    device: Device = None,
+) -> None:
+    """Write text by hand, with a model trained on characters."""
+    path = ganforge.write(
+        model, text, out, seed=seed, truncation=truncation, checkpoint=checkpoint, device=device
+    )
+    _print(f"Wrote {path}")
 
 
 @app.command()

@@ -7,11 +7,13 @@ from ganforge import recipe as recipe_files
 from ganforge.errors import UserError
 from ganforge.files import make_way, unused, write_atomic
 from ganforge.model import Model, from_onnx
+from ganforge.pictures import png
 from ganforge.progress import say
 from ganforge.run import Run
 from ganforge.training import DEFAULT_RECIPE, device_of, readable
 from ganforge.training import resume as resume
 from ganforge.training import train as train
+from ganforge.writing import page
 
 if TYPE_CHECKING:
     from ganforge.data.inspection import Report
@@ -49,6 +51,7 @@ def sample(
     *,
     seed: int = 0,
     grid: bool = False,
+    by_class: bool = False,
     class_name: str | None = None,
     truncation: float = 1.0,
     checkpoint: str | int = "best",
@@ -58,7 +61,29 @@ def sample(
     loaded = load(model, checkpoint=checkpoint, device=device)
     say(f"Sampling step {loaded.step:,} with {loaded.backend}")
     out = out or _beside(model, f"seed{seed}")
-    return loaded.save(out, count, seed=seed, grid=grid, class_name=class_name, truncation=truncation)
+    return loaded.save(
+        out, count, seed=seed, grid=grid, by_class=by_class, class_name=class_name, truncation=truncation
+    )
+
+
+def write(
+    model: str | Path,
+    text: str,
+    out: str | Path | None = None,
+    *,
+    seed: int = 0,
+    truncation: float = 1.0,
+    checkpoint: str | int = "best",
+    device: str | None = None,
+) -> Path:
+    """Write `text` as a PNG file, one class a character. Each seed is another hand."""
+    path = Path(out).expanduser() if out else _beside(model, f"text-seed{seed}", ".png")
+    if path.suffix.lower() != ".png":
+        raise UserError(f"write makes a PNG, so --out must end in .png, not {path.name!r}")
+    picture = page(load(model, checkpoint=checkpoint, device=device), text, seed, truncation)
+    make_way(path)
+    write_atomic(path, png(picture))
+    return path
 
 
 def interpolate(

@@ -6,16 +6,18 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Literal, Self
 
-from ganforge.data.settings import MAX_SIDE, DataSettings
+from ganforge.data.settings import FITTING, MAX_SIDE, DataSettings
 from ganforge.errors import UserError
 from ganforge.parsing import parse
 
 BUDGET = ("steps", "epochs", "minutes")
 PLAN = ("precision", "kernels", "compile", "graph", "deterministic", "threads")
 SAVING = ("checkpoint_every_minutes", "checkpoint_every_steps", "keep_checkpoints", "tensorboard")
+SHOWING = ("grid", "grid_every_steps")
 LOADING = ("loader", "memory_gb", "cache_dir", "cache_gb", "workers")
-RESUMABLE = (*BUDGET, *PLAN, *SAVING, *LOADING)  # they change how a run is trained, never what
-NETWORKS = ("size", "channels", "latent", "width", "smooth", "d_norm", "conditional")  # they fix the weights
+RESUMABLE = (*BUDGET, *PLAN, *SAVING, *SHOWING, *LOADING)  # how a run is trained, never what
+NETWORKS = ("size", "channels", "network", "latent", "width", "doublings", "smooth", "d_norm", "conditional")
+PASS_PIXELS = 16 * 512 * 512  # the most in one pass, under accumulate = "auto"
 
 
 def _within(default: Any, low: float, high: float = math.inf) -> Any:
@@ -30,11 +32,14 @@ class Config(DataSettings):
     flip: bool = False  # mirror real images at random
 
     # Networks
+    network: Literal["dcgan", "dcgan-3x3", "dcgan-5x5", "resnet"] = "dcgan"
     latent: int = _within(100, 1, 4096)
-    width: int = _within(64, 1, 512)  # channels next to the image; doubled at each halving, up to 8 times
+    width: int = _within(64, 1, 512)  # channels next to the image; doubled at each halving
+    doublings: int = _within(3, 0, 6)  # of the width, at most
     smooth: bool = False  # G upsamples with filters that draw no checkerboard
     d_norm: Literal["batch", "spectral", "none"] = "batch"
-    conditional: bool = False  # learn the data's classes, so that one can be asked for
+    conditional: bool | Literal["auto"] = False  # learn the data's classes; auto: if it has any
+    class_scale: float = _within(1.0, 0, 10)  # of the class vectors at the start
 
     # Loss
     loss: Literal["non-saturating", "hinge", "least-squares", "wasserstein", "relativistic"] = (
@@ -44,17 +49,23 @@ class Config(DataSettings):
     penalty_weight: float = _within(10.0, 0)
     penalty_every: int = _within(1, 1, 64)  # steps; its weight grows to match
     label_flip: float = _within(0.0, 0, 0.5)  # share of real images that D is told are generated
+    dropout: float = _within(0.0, 0, 0.9)  # on D's input
+    clip: float = _within(0.0, 0)  # the bound on D's weights; 0 sets none
     augment: tuple[Literal["colour", "shift", "cutout"], ...] = ()
 
     # Update rule
     batch: int = _within(64, 1, 65536)
+    accumulate: int | Literal["auto"] = _within(1, 1, 256)  # passes that a batch is split into
     seed: int = _within(0, 0, 2**32 - 1)
+    optimizer: Literal["adam", "sgd"] = "adam"  # SGD takes beta1 as its momentum
     lr_g: float = _within(2e-4, 0, 1)
     lr_d: float = _within(2e-4, 0, 1)
     beta1: float = _within(0.5, 0, 0.9999)
     beta2: float = _within(0.999, 0, 0.999999)
+    gradient_cap: float = _within(0.0, 0)  # a longer gradient is scaled down to this norm; 0 sets none
     d_updates: int = _within(1, 1, 64)  # steps for each one that also updates G
     g_updates: int = _within(1, 1, 16)  # in such a step
+    simultaneous: bool = False  # G updates from the same forward pass as D, not through the new D
     ema_half_life_images: int = _within(0, 0)  # of the generator's weight average; 0 keeps none
 
     # Plan
@@ -75,6 +86,22 @@ class Config(DataSettings):
     checkpoint_every_steps: int = _within(0, 0)  # 0: go by the minutes
     keep_checkpoints: int = _within(1, 1)  # besides the best
     tensorboard: bool = False
+    grid: int = _within(0, 0, 1024)  # images in each of the run's grids; 0: as many as suit the size
+    grid_every_steps: int = _within(0, 0)  # besides one at every score
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.smooth and self.network in ("dcgan-5x5", "resnet"):
+            raise UserError(f"the {self.network} network has no smooth form; set smooth=false")
+
+    def fitting(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in FITTING}
+
+    def passes(self) -> int:
+        wanted = self.accumulate
+        return min(
+            -(-self.batch * math.prod(self.size) // PASS_PIXELS) if wanted == "auto" else wanted, self.batch
+        )
 
     def updated(self, values: Mapping[str, Any]) -> Self:
         """With `values` checked and laid on top. A new budget replaces the old one, whatever its unit."""

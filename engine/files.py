@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from pathlib import Path
 
 from ganforge.errors import UserError
@@ -27,7 +28,14 @@ def unused(folder: Path, stem: str, suffix: str = "") -> Path:
 
 
 def make_way(*paths: Path) -> None:
-    """Refuse if any of these files of one folder exists; otherwise make the folder."""
+    """Refuse if any of these files exists; otherwise make their folders."""
     if taken := next(filter(os.path.lexists, paths), None):
         raise UserError(f"{taken} exists and will not be replaced; choose another --out")
-    paths[0].parent.mkdir(parents=True, exist_ok=True)
+    for folder in {path.parent for path in paths}:
+        folder.mkdir(parents=True, exist_ok=True)
+
+
+def folder_name(text: str) -> str:
+    """`text` as one visible part of a path. What could not be that is percent-encoded."""
+    unsafe = r'[<>:"/\\|?*\x00-\x1f]|^\.|[. ]$' if os.name == "nt" else r"[/\x00]|^\."
+    return re.sub(unsafe, lambda found: f"%{ord(found[0]):02X}", text)

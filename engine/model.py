@@ -3,21 +3,24 @@
 import json
 import unicodedata
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from ganforge.errors import UserError
 from ganforge.export.latents import LIMIT, latents
-from ganforge.files import make_way, write_atomic
+from ganforge.files import folder_name, make_way, write_atomic
 from ganforge.parsing import nearest
 from ganforge.pictures import gif, png, sheet
 
 BATCH_PIXELS = 64 * 64 * 64  # bounds the memory of one forward pass
 GRID_PIXELS = 8192 * 8192
 FILM_PIXELS = 2**28
+MOST_FILES = 10_000_000
+NO_CLASSES = "this model has no classes; train one that has with --set conditional=true"
 STOPS, FRAMES_A_STOP = 6, 20  # of an interpolation
 
 
@@ -30,6 +33,7 @@ class Model:
     step: int
     backend: str  # what computes the pictures
     classes: tuple[str, ...] = ()  # a label is a place in this; empty if the model is unconditional
+    fitting: dict[str, Any] = field(default_factory=dict)  # the data settings that shaped its training images
 
     def draw(self, latents: np.ndarray, labels: np.ndarray | None = None) -> np.ndarray:
         """Latents [N, latent], and labels [N] if the model has classes, to uint8 [N, H, W, C]."""
@@ -48,9 +52,18 @@ class Model:
 
     def save(
         self, out: str | Path, count: int = 16, *, seed: int = 0, grid: bool = False,
-        class_name: str | None = None, truncation: float = 1.0,
+        class_name: str | None = None, truncation: float = 1.0, by_class: bool = False,
     ) -> list[Path]:  # fmt: skip
-        """Write those images into the folder `out`, one PNG each or one sheet. Replaces no file."""
+        """Write those images into the folder `out`, one PNG each or one sheet. Replaces no file.
+
+        `by_class` writes `count` images of each class, into a subfolder of its name.
+        """
+        check_draw(count, seed, truncation)
+        if by_class and (grid or not self.classes):
+            raise UserError("--by-class writes folders; drop it or --grid" if grid else NO_CLASSES)
+        count *= len(self.classes) if by_class and class_name is None else 1
+        if count > MOST_FILES:
+            raise UserError(f"{count:,} files are over the limit of {MOST_FILES:,}; use several seeds")
         batches, out = self._series(count, seed, class_name, truncation), Path(out).expanduser()
         if grid:
             if count * self.size[0] * self.size[1] > GRID_PIXELS:
@@ -58,7 +71,9 @@ class Model:
             paths = [out if out.suffix.lower() == ".png" else out / f"seed{seed}-grid.png"]
         else:
             digits = max(6, len(str(count - 1)))
-            paths = [out / f"seed{seed}-{index:0{digits}d}.png" for index in range(count)]
+            folders = [out / folder_name(name) for name in self.classes] if by_class else [out]
+            places = enumerate(self._labels(class_name)(np.arange(count)) * by_class)
+            paths = [folders[label] / f"seed{seed}-{index:0{digits}d}.png" for index, label in places]
         make_way(*paths)
         images = [sheet(np.concatenate(list(batches)))] if grid else (i for batch in batches for i in batch)
         for path, image in zip(paths, images, strict=True):
@@ -115,7 +130,7 @@ class Model:
         if class_name is None:
             return lambda indices: indices % max(len(self.classes), 1)
         if not self.classes:
-            raise UserError("this model has no classes; train one that has with --set conditional=true")
+            raise UserError(NO_CLASSES)
         if (name := unicodedata.normalize("NFC", str(class_name))) not in self.classes:
             raise UserError(
                 f"the model has no class {name!r}; the nearest of its {len(self.classes):,} is "
@@ -147,4 +162,5 @@ def from_onnx(path: Path, device: str | None) -> Model:
     height, width, channels = session.output_shape
     step, backend = int(session.metadata["step"]), f"ONNX Runtime's {session.provider}"
     classes = tuple(json.loads(session.metadata["classes"]))
-    return Model(session, session.inputs["latent"][0], (width, height), channels, step, backend, classes)
+    latent, fitting = session.inputs["latent"][0], json.loads(session.metadata.get("fitting", "{}"))
+    return Model(session, latent, (width, height), channels, step, backend, classes, fitting)

@@ -50,7 +50,7 @@ class Records:
         if not self.run.saved():
             generator = self.learner.generator()
             self._save(header, generator, best=True)
-            self._draw(as_model(generator, header, self.learner.device))
+            self.draw(header, as_model(generator, header, self.learner.device))
         elif self.best and self.has_best and self.lowest is None:  # it has no score on this data yet
             self.lowest = self.monitor(as_model(*restore(self.run, self.best), self.learner.device)).distance
         self.cost = self.now() - began
@@ -79,7 +79,7 @@ class Records:
         if save or (best and not header.config.checkpoint_every_steps):
             self.lowest = score.distance if self.lowest is None else min(self.lowest, score.distance)
             self._save(header, generator, best, interim=not save)
-        self._draw(model)
+        self.draw(header, model)
         known, self.alert = self.alert, ranking.collapse(score, self.lowest, self.best, header.finished())
         if self.alert and (not known or header.finished()):
             say(f"Warning: {self.alert}")
@@ -97,9 +97,10 @@ class Records:
         scheduled = [step for step in saved if step not in self.interim]
         self.run.remove(saved.keys() - {self.best, *scheduled[-header.config.keep_checkpoints :]})
 
-    def _draw(self, model: Model) -> None:
+    def draw(self, header: Header, model: Model | None = None) -> None:
         """The first images of seed 0."""
-        grid = sheet(model.sample(min(8, max(2, 1024 // max(model.size))) ** 2))
+        model = model or as_model(self.learner.generator(), header, self.learner.device)
+        grid = sheet(model.sample(header.config.grid or min(8, max(2, 1024 // max(model.size))) ** 2))
         self.run.write_grid(model.step, png(grid))
         if self.board:
             self.board.draw(model.step, grid)

@@ -13,8 +13,8 @@ from ganforge.errors import UserError
 from ganforge.export.description import Description, OnnxError
 from ganforge.export.latents import latents
 from ganforge.model import Model
-from ganforge.nets.dcgan import Generator
 from ganforge.nets.layers import fold
+from ganforge.nets.pair import Generator
 from ganforge.run import Run
 
 
@@ -67,7 +67,16 @@ def as_model(generator: nn.Module, header: Header, device: torch.device) -> Mode
             return pixels(noise, labels).contiguous().cpu().numpy()
 
     config, backend = header.config, f"torch on {device}"
-    return Model(draw, config.latent, config.size, config.channels, header.step, backend, header.classes)
+    return Model(
+        draw,
+        config.latent,
+        config.size,
+        config.channels,
+        header.step,
+        backend,
+        header.classes,
+        config.fitting(),
+    )
 
 
 def as_onnx(generator: nn.Module, header: Header) -> bytes:
@@ -80,7 +89,9 @@ def as_onnx(generator: nn.Module, header: Header) -> bytes:
     if classes := len(header.classes):
         inputs["label"] = f"0..{classes - 1}"
         examples.append(torch.arange(-1, 4) % classes)
-    description = Description("generate", inputs, {"image": "0..255"}, header.classes, header.step)
+    description = Description(
+        "generate", inputs, {"image": "0..255"}, header.classes, header.step, header.config.fitting()
+    )
     try:
         return convert(Pixels(generator), description, examples)
     except OnnxError as error:

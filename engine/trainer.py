@@ -61,13 +61,14 @@ class Trainer:
 
     def loop(self, records: Records, stop: list[int], show: Callable[[float, str], None]) -> None:
         config = self.header.config
-        every = config.checkpoint_every_steps
+        every, grids = config.checkpoint_every_steps, config.grid_every_steps
         bursts: deque[tuple[int, float]] = deque(maxlen=20)  # the steps and seconds of the latest
         burst, done = 1, self.header.finished()
         review_due = self.now() + max(REVIEW_SECONDS, records.cost / REVIEW_SHARE)
         while not done:
             steps_left, _ = self.header.left()
-            burst = min(burst, steps_left or burst, every - self.header.step % every if every else burst)
+            stops = (period - self.header.step % period for period in (every, grids) if period)
+            burst = min(burst, steps_left or burst, *stops)
             bursts.append((burst, self.advance(burst)))
             pace = sum(seconds for _, seconds in bursts) / sum(steps for steps, _ in bursts)
             burst = max(1, int(BURST_SECONDS / pace))
@@ -82,9 +83,12 @@ class Trainer:
                 review_due = self.now() + max(
                     REVIEW_SECONDS, records.cost / REVIEW_SHARE, now * REVIEW_GROWTH
                 )
-            elif now >= self.row_due:
-                records.log(self.header, self.metrics)
-                self.row_due = now + max(ROW_SECONDS, now / 1000)  # long runs write more sparsely
+            else:
+                if grids and step % grids == 0:
+                    records.draw(self.header)
+                if now >= self.row_due:
+                    records.log(self.header, self.metrics)
+                    self.row_due = now + max(ROW_SECONDS, now / 1000)  # long runs write more sparsely
             if not done and (began := self.now()) >= self.page_due:
                 records.page(self.header, "Training")
                 self.page_due = self.now() + max(PAGE_SECONDS, (self.now() - began) / PAGE_SHARE)

@@ -53,7 +53,8 @@ def train(
             config = parent.networks(config, settings)
             say(f"Starting from the networks and weights of {parent.run.path}, step {parent.header.step:,}")
         with closing(_open(data, config, chosen, run)) as dataset:
-            config = replace(config, size=dataset.size, channels=dataset.channels)
+            conditional = bool(dataset.classes) if config.conditional == "auto" else config.conditional
+            config = replace(config, size=dataset.size, channels=dataset.channels, conditional=conditional)
             header = Header(config, str(recipe), source, dataset.fingerprint, dataset.count, device == "cpu")
             _fit(run, replace(header, classes=_classes(config, dataset)), dataset, zero, parent)
     return run.path
@@ -141,7 +142,7 @@ def _classes(config: Config, dataset: "Dataset") -> tuple[str, ...]:
         raise UserError(
             "a conditional run, or one started --from such a run, needs every image in a class folder, and "
             f"{loose:,} of {dataset.count:,} are in none. Move them, or leave them out with "
-            "--set exclude=PATTERN"
+            "--set exclude=PATTERN, or train a new run with --set conditional=false"
         )
     return dataset.classes if config.conditional else ()
 
@@ -166,6 +167,8 @@ def _fit(
     say(
         f"Training {header.recipe} in {run.path} for {budget} from step {header.step:,}: {header.count:,} "
         f"images of {'x'.join(map(str, (*dataset.size, dataset.channels)))}, batch {config.batch}"
+        + f" in {config.passes()} passes"
+        * (config.passes() > 1)
     )
     batches = dataset.batches(config.batch, config.seed)
     stored = Plan.from_json(header.plan) if header.plan else None

@@ -1,7 +1,7 @@
 """What an ONNX file says about itself. Shapes and types are in its graph; the rest is metadata."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 FORMAT = 1
 
@@ -17,6 +17,7 @@ class Description:
     outputs: dict[str, str]
     classes: tuple[str, ...] = ()
     step: int = 0
+    fitting: dict[str, str | int] = field(default_factory=dict)  # how the training images were prepared
 
     def to_metadata(self) -> dict[str, str]:
         return {
@@ -24,5 +25,6 @@ class Description:
             "task": self.task,
             "classes": json.dumps(self.classes),
             "ranges": json.dumps(self.inputs | self.outputs),
+            "fitting": json.dumps(self.fitting),
             "step": str(self.step),
         }

@@ -4,6 +4,8 @@
     master -= lr / (1 - beta1^t) m / (sqrt(v / (1 - beta2^t)) + eps)
     average += rate (master - average);   weight = master, rounded to the weight's type
 
+With no `beta2` it is SGD: master -= lr m. With a `clip`, master is then held within +-clip.
+
 `state` is fp32 [3 or 4, P]: master, m, v and the average, each tensor in its memory order and padded to
 whole blocks. Gradients are read where autograd left them and weights are written where the network reads
 them, so nothing is gathered or cast on the way.
@@ -37,15 +39,21 @@ def views(row: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
 
 def reference(
     grads: list[Tensor], weights: list[Tensor], state: Tensor, step: Tensor, lr: Tensor,
-    rate: Tensor | None, scale: Tensor | None, beta1: float, beta2: float,
+    rate: Tensor | None, scale: Tensor | None, beta1: float, beta2: float | None, clip: float,
 ) -> None:  # fmt: skip
     flat = torch.zeros_like(state[0])
     torch._foreach_copy_(views(flat, weights), grads)
-    torch._fused_adam_(
-        [state[0]], [flat], [state[1]], [state[2]], [], [step], lr=lr, beta1=beta1, beta2=beta2, eps=EPS,
-        weight_decay=0.0, amsgrad=False, maximize=False,
-        grad_scale=scale, found_inf=None if scale is None else (scale == 0).float(),
-    )  # fmt: skip
+    if beta2 is None:
+        state[1].lerp_(flat if scale is None else torch.where(scale == 0, state[1], flat / scale), 1 - beta1)
+        state[0].addcmul_(state[1], lr if scale is None else lr * (scale != 0), value=-1)
+    else:
+        torch._fused_adam_(
+            [state[0]], [flat], [state[1]], [state[2]], [], [step], lr=lr, beta1=beta1, beta2=beta2, eps=EPS,
+            weight_decay=0.0, amsgrad=False, maximize=False,
+            grad_scale=scale, found_inf=None if scale is None else (scale == 0).float(),
+        )  # fmt: skip
+    if clip:
+        state[0].clamp_(-clip, clip)
     if rate is not None:
         state[3].lerp_(state[0], rate)
     torch._foreach_copy_(weights, views(state[0], weights))
@@ -61,7 +69,7 @@ def _filled(x: tl.tensor) -> tl.tensor:
 def _adam(
     grads: tl.tuple, weights: tl.tuple, state: tl.tensor, step: tl.tensor, lr: tl.tensor,
     rate: tl.tensor, scale: tl.tensor, LOG1: tl.constexpr, LOG2: tl.constexpr,
-    BETA1: tl.constexpr, BETA2: tl.constexpr, EPS: tl.constexpr,
+    BETA1: tl.constexpr, BETA2: tl.constexpr, EPS: tl.constexpr, CLIP: tl.constexpr,
     STARTS: tl.constexpr, SIZES: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     start = tl.program_id(0) * BLOCK
@@ -76,10 +84,15 @@ def _adam(
         sound = tl.load(scale) != 0
         g /= tl.where(sound, tl.load(scale), 1.0)
     if sound:
-        t = tl.load(step)
         m += (1 - BETA1) * (g - m)
-        v += (1 - BETA2) * (g * g - v)
-        master -= tl.load(lr) / _filled(t * LOG1) * m / (tl.sqrt(v / _filled(t * LOG2)) + EPS)
+        if BETA2 is None:
+            master -= tl.load(lr) * m
+        else:
+            t = tl.load(step)
+            v += (1 - BETA2) * (g * g - v)
+            master -= tl.load(lr) / _filled(t * LOG1) * m / (tl.sqrt(v / _filled(t * LOG2)) + EPS)
+        if CLIP > 0:
+            master = tl.clamp(master, -CLIP, CLIP, tl.PropagateNan.ALL)
         tl.store(state + at, master)
         tl.store(state + row + at, m)
         tl.store(state + 2 * row + at, v)
@@ -93,19 +106,20 @@ def _adam(
 
 def _laid_like(weight: Tensor, grad: Tensor) -> Tensor:
     same = all(a == b or n == 1 for a, b, n in zip(grad.stride(), weight.stride(), weight.shape, strict=True))
-    return grad if same else torch.empty_like(weight).copy_(grad)
+    return grad if same else torch.empty_like(weight, dtype=grad.dtype).copy_(grad)
 
 
 @torch.library.custom_op("ganforge::adam", mutates_args=["weights", "state"])
 def adam(
     grads: list[Tensor], weights: list[Tensor], state: Tensor, step: Tensor, lr: Tensor,
-    rate: Tensor | None, scale: Tensor | None, beta1: float, beta2: float, triton: bool,
+    rate: Tensor | None, scale: Tensor | None, beta1: float, beta2: float | None, triton: bool,
+    clip: float = 0.0,
 ) -> None:  # fmt: skip
     """`step` counts this update. `scale` divides the gradients; 0 skips them, as having overflowed."""
     if not triton:
-        return reference(grads, weights, state, step, lr, rate, scale, beta1, beta2)
-    logs = [math.log(max(beta, 1e-30)) for beta in (beta1, beta2)]
+        return reference(grads, weights, state, step, lr, rate, scale, beta1, beta2, clip)
+    logs = [math.log(beta or 1e-30) for beta in (beta1, beta2)]
     layout = tuple(starts(weights)), tuple(weight.numel() for weight in weights)
     tensors = (tuple(map(_laid_like, weights, grads)), tuple(weights), state, step, lr, rate, scale)
     grid = (state.shape[1] // BLOCK,)
-    launch(_adam, grid, state.device, *tensors, *logs, beta1, beta2, EPS, *layout, BLOCK)
+    launch(_adam, grid, state.device, *tensors, *logs, beta1, beta2, EPS, clip, *layout, BLOCK)

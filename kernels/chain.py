@@ -18,6 +18,7 @@ from torch import Tensor
 
 from . import norm, passes
 from .launch import cdiv
+from .ops import awaited
 from .shapes import Geometry, Pass, Tail, large_side
 from .tail import Outputs, apply_tail
 
@@ -221,7 +222,8 @@ class TrainingChain(torch.autograd.Function):
                 "fused blocks have first derivatives only: for a gradient penalty, call them with twice=True"
             )
         x, out, maps, coefficients, *parameters = ctx.saved_tensors
-        of_input, of_parameters = ctx.wanted
+        of_input = ctx.wanted[0] and awaited(ctx, 0)
+        of_parameters = ctx.wanted[1] and any(awaited(ctx, 1 + index) for index in range(len(parameters)))
         grads = chain_backward(
             grad, x, [out, maps, coefficients], parameters, ctx.settings, ctx.groups, of_input, of_parameters
         )

@@ -36,6 +36,19 @@ def _(kind: str, a: Tensor, b: Tensor, geometry: list[int]) -> Tensor:
     return a.new_empty(_job(kind, a, b, geometry).shapes[2])
 
 
+def awaited(ctx: Any, index: int) -> bool:
+    """Whether the running backward pass uses the gradient of a function's tensor input number `index`.
+
+    `needs_input_grad` says only that some pass might: a gradient penalty would pay for the weights' too.
+    """
+    if torch.compiler.is_compiling():
+        return True
+    try:
+        return (node := ctx.next_functions[index][0]) is not None and torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # it refuses to answer for a leaf that `autograd.grad` was asked about
+        return True
+
+
 class _Differentiable(torch.autograd.Function):
     """The CPU's forms go round the custom op, whose dispatch costs as much as a small layer."""
 
@@ -54,9 +67,9 @@ class _Differentiable(torch.autograd.Function):
         known = {first: a, second: b, ctx.kind: grad}
         grads = [
             _Differentiable.apply(kind, *[known[name] for name in _OPERANDS[kind]], *ctx.rest)
-            if needed
+            if ctx.needs_input_grad[1 + index] and awaited(ctx, index)
             else None
-            for kind, needed in ((first, ctx.needs_input_grad[1]), (second, ctx.needs_input_grad[2]))
+            for index, kind in enumerate((first, second))
         ]
         return None, *grads, None, None
 

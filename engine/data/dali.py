@@ -138,9 +138,7 @@ class DaliDecoder:
     def __call__(self, rows: np.ndarray, positions: np.ndarray, out: torch.Tensor) -> np.ndarray:
         """Fill `out`, [batch, H, W, C], and return the rows that it really holds."""
         try:
-            return self._run(
-                rows, positions, out, self._look.channels != 4 and self._look.resample == "smooth"
-            )
+            return self._run(rows, positions, out, self._look.channels != 4 and self._look.plain)
         except RuntimeError:  # a file that looked whole has ended the pipeline, unnamed; Pillow will name it
             self._pipeline = self._build()
             return self._run(rows, positions, out, trusting=False)

@@ -21,13 +21,15 @@ import numpy as np
 from rich.console import Console
 from rich.progress import Progress
 
+from ganforge.data.ink import paper_of
 from ganforge.data.limits import cpu_count
-from ganforge.data.pictures import Look, Raw, Size, decode, open_image
+from ganforge.data.pictures import Look, Raw, Size, decode, open_image, viewed
 from ganforge.data.settings import DataSettings
 from ganforge.data.sources import Source, checksum
 from ganforge.errors import UserError
 
 AUTO_SIDE = 64
+PAPER_SAMPLE = 64
 SAMPLE = 256
 CHUNK_BYTES = 1 << 20  # the allocator reuses buffers this small, and faults larger ones in anew
 
@@ -48,6 +50,17 @@ def read(source: Source, name: str) -> Raw:
         return source.read(name)
     except PermissionError as error:
         raise UserError(f"cannot be read: {error.strerror}") from None
+
+
+def _paper(source: Source, look: Look, sample: list[int]) -> int:
+    """Black if most of these images are light ink on dark, else white."""
+    papers = [255]
+    for name in (source.names[index] for index in sample):
+        with suppress(UserError, OSError):  # reported when the image is decoded
+            levels = np.asarray(viewed(source.read(name), look, False)[0])
+            # A tight crop shows neither for certain: its usual grey decides.
+            papers += [paper_of(levels, 255 * int(np.median(levels) > 64))] * 2
+    return statistics.mode(papers)
 
 
 def probe(source: Source, settings: DataSettings) -> tuple[Look, int]:
@@ -77,10 +90,14 @@ def probe(source: Source, settings: DataSettings) -> tuple[Look, int]:
     suited = sizes[0] if len(set(sizes)) == 1 and all(4 <= s <= AUTO_SIDE for s in sizes[0]) else (side, side)
     look = look._replace(
         size=suited if settings.size == "auto" else settings.size,
-        channels=(1 if grey else 3) if settings.channels == "auto" else settings.channels,
+        channels=(1 if grey or settings.fit == "ink" else 3)
+        if settings.channels == "auto"
+        else settings.channels,
         fit=settings.fit,
         resample=settings.resample,
     )
+    if look.fit == "ink":
+        look = look._replace(background=_paper(source, look, sample[:: -(-len(sample) // PAPER_SAMPLE)]))
     own_pixels = int(statistics.mean(map(math.prod, sizes))) if look.fit == "patch" else 0
     return look, max(math.prod(look.size), own_pixels) * look.channels
 

@@ -7,8 +7,9 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageFilter, ImageOps
 
+from ganforge.data import ink
 from ganforge.data.levels import WhiteLevel, file_range, to_uint8
 from ganforge.errors import UserError
 
@@ -18,7 +19,8 @@ Size = tuple[int, int]  # width, height
 # Pillow's other readers are rare or, like EPS, start other programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM", "JPEG2000", "TGA")
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}
-FILTERS = {"smooth": Image.Resampling.BICUBIC, "nearest": Image.Resampling.NEAREST}
+FILTERS = dict.fromkeys(("smooth", "soft"), Image.Resampling.BICUBIC) | {"nearest": Image.Resampling.NEAREST}
+SOFTEN = ImageFilter.GaussianBlur(0.7)
 CENTRE = (0.5, 0.5)
 
 
@@ -29,12 +31,17 @@ class Look(NamedTuple):
     channels: int
     fit: str
     resample: str
-    background: int
+    background: int  # under fit = "ink", the paper of most of the set: 0 or 255
     white_level: WhiteLevel
 
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.size[1], self.size[0], self.channels
+
+    @property
+    def plain(self) -> bool:
+        """The picture is no more than a smoothly resized part of the image."""
+        return self.fit != "ink" and self.resample == "smooth"
 
     @property
     def fill(self) -> tuple[int, ...]:
@@ -80,7 +87,7 @@ def _reduce(image: Image.Image, look: Look) -> tuple[float, ...] | None:
 
 
 def _viewed(image: Image.Image, look: Look, maybe_mask: bool) -> Image.Image:
-    """Upright, 8-bit and sRGB, with the channels of `look`."""
+    """Upright, 8-bit and sRGB, with the channels of `look`; ink is grey."""
     # Pillow keeps only the high byte of 16-bit colour.
     narrowed = image.mode.startswith("RGB") and ";16" in str(getattr(image, "tile", ""))
     image.load()
@@ -97,6 +104,8 @@ def _viewed(image: Image.Image, look: Look, maybe_mask: bool) -> Image.Image:
         image = image.convert("RGBA")
     if transform := to_srgb(image.info.get("icc_profile"), image.mode):
         image = transform.apply(image)
+    if look.fit == "ink":
+        return ink.on_paper(image)
     if image.mode == "RGBA" and look.channels != 4:
         image = Image.alpha_composite(Image.new("RGBA", image.size, (look.background,) * 3), image)
     return image if image.mode == MODES[look.channels] else image.convert(MODES[look.channels])
@@ -127,16 +136,16 @@ def window(picture: np.ndarray, look: Look, at: tuple[float, float] = CENTRE) ->
     return picture[int(top) : int(bottom), int(left) : int(right)]
 
 
-def decode(raw: Raw, look: Look, maybe_mask: bool = False) -> tuple[np.ndarray, Size]:
-    """uint8 [H, W, C], and the image's own size. An image that patches are cut from keeps that size.
+def viewed(raw: Raw, look: Look, maybe_mask: bool) -> tuple[Image.Image, Size, tuple[float, ...] | None]:
+    """The image before it is fitted, its own size, and what `_reduce` returns.
 
     Raises `UserError` with the reason if the image cannot be used.
     """
     try:
         image = open_image(raw)
         native = image.size
-        reduced = _reduce(image, look) if look.fit != "patch" and look.resample == "smooth" else None
-        image = _viewed(image, look, maybe_mask)
+        reduced = _reduce(image, look) if look.fit != "patch" and look.plain else None
+        return _viewed(image, look, maybe_mask), native, reduced
     except (UserError, MemoryError):
         raise
     except Image.UnidentifiedImageError:
@@ -145,7 +154,15 @@ def decode(raw: Raw, look: Look, maybe_mask: bool = False) -> tuple[np.ndarray, 
         raise UserError(f"over the limit of {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels") from None
     except Exception as error:  # Pillow's readers raise a dozen types on damaged input
         raise UserError(f"damaged: {error}") from None
-    if look.fit != "patch" or image.width < look.size[0] or image.height < look.size[1]:
+
+
+def decode(raw: Raw, look: Look, maybe_mask: bool = False) -> tuple[np.ndarray, Size]:
+    """uint8 [H, W, C], and the image's own size. An image that patches are cut from keeps that size."""
+    image, native, reduced = viewed(raw, look, maybe_mask)
+    if look.fit == "ink":
+        image = ink.fitted(image, look.size, look.background, FILTERS[look.resample])
+        image = image.convert(MODES[look.channels])
+    elif look.fit != "patch" or image.width < look.size[0] or image.height < look.size[1]:
         x, y, width, height = reduced or (0, 0, *image.size)
         (left, top, right, bottom), size = placement((width, height), look)
         box = (x + left, y + top, x + right, y + bottom)
@@ -154,5 +171,5 @@ def decode(raw: Raw, look: Look, maybe_mask: bool = False) -> tuple[np.ndarray, 
             padded = Image.new(image.mode, look.size, look.fill)
             padded.paste(image, ((look.size[0] - size[0]) // 2, (look.size[1] - size[1]) // 2))
             image = padded
-    picture = np.atleast_3d(np.asarray(image))
+    picture = np.atleast_3d(np.asarray(image.filter(SOFTEN) if look.resample == "soft" else image))
     return picture * (picture[..., 3:] > 0) if look.channels == 4 else picture, native  # no junk under alpha

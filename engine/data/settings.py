@@ -10,6 +10,7 @@ from ganforge.errors import UserError
 Say = Callable[[str], None]  # shows the user one line of plain text
 
 MAX_SIDE = 4096
+FITTING = ("fit", "resample", "background")  # with size and channels, how a model's pictures were made
 
 
 @dataclass(frozen=True)
@@ -17,8 +18,9 @@ class DataSettings:
     # What a picture looks like
     size: tuple[int, int] | Literal["auto"] = "auto"  # width, height; auto is 64x64, or less for tiny images
     channels: int | Literal["auto"] = "auto"  # 1 grey, 3 colour, 4 with alpha; auto is 1 or 3
-    fit: Literal["crop", "pad", "stretch", "patch"] = "crop"  # patch: random windows at native resolution
-    resample: Literal["smooth", "nearest"] = "smooth"  # nearest keeps pixel art crisp
+    # patch: random windows at native resolution; ink: a written character, cropped to its strokes
+    fit: Literal["crop", "pad", "stretch", "patch", "ink"] = "crop"
+    resample: Literal["smooth", "nearest", "soft"] = "smooth"  # nearest keeps pixel art crisp; soft blurs
     background: int = 255  # grey level of padding, and behind transparency
     white_level: float | Literal["auto"] = "auto"  # the value that is white in 16-bit and float images
 

@@ -46,7 +46,8 @@ def evaluate(
         if value is not None:
             check_count(value, what)
     given = parse(DataSettings, {key: value for key, value in settings.items() if value is not None})
-    config = config.updated({"loader": "auto"} | given)  # a run's own choice was made for its device
+    own = subject.fitting if isinstance(subject, Model) else {}
+    config = config.updated({"loader": "auto"} | own | given)  # a run's own loader was chosen for its device
     with ExitStack() as stack:
         if isinstance(subject, Model):
             check_draw(1, options.seed)

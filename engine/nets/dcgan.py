@@ -1,98 +1,71 @@
-"""Radford's DCGAN pair, for any image size. At 64x64 they are the networks of pytorch/examples."""
+"""Three DCGANs, for any image size. At 64x64 they are the published networks."""
 
-import itertools
+from itertools import pairwise
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.utils.parametrize import register_parametrization
 
 from ganforge.config import Config
-from ganforge.kernels import BlockChain, ConvBlock, ConvBNLeakyReLU, ConvTransposeBNReLU
-from ganforge.nets.layers import ClassVectors, SpectralNorm, smooth
-
-PROJECTION = 63  # D's outputs that the class weighs; with the plain score they fill a tile of 64
-
-
-def _widths(config: Config) -> list[int]:
-    """Channels after each halving of the image, until its shorter side is under 8."""
-    halvings = max(1, (min(config.size) // 4).bit_length() - 1)
-    return [config.width * 2 ** min(level, 3) for level in range(halvings)]
+from ganforge.kernels import BlockChain, ConvBlock, ConvTransposeBNReLU
+from ganforge.nets.layers import Smooth
+from ganforge.nets.parts import Stack, halved, initialised, judging, widths
 
 
-def _initialise(layer: nn.Module) -> None:
-    if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d):
-        nn.init.normal_(layer.weight, 0.0, 0.02)
-        if layer.bias is not None:
-            nn.init.zeros_(layer.bias)
-    elif isinstance(layer, nn.BatchNorm2d):
-        nn.init.normal_(layer.weight, 1.0, 0.02)
+def generator(config: Config, inputs: int) -> nn.Module:
+    """Radford's, as in pytorch/examples."""
+    sizes = widths(config)[::-1]
+    blocks = BlockChain(
+        ConvTransposeBNReLU(inputs, sizes[0], halved(config, len(sizes), up=True), 1, 0),
+        *(ConvTransposeBNReLU(a, b) for a, b in pairwise(sizes)),
+        ConvBlock(nn.ConvTranspose2d(sizes[-1], config.channels, 4, 2, 1, bias=False), nn.Tanh()),
+    )
+    initialised(blocks)
+    for block in list(blocks)[1:] if config.smooth else ():
+        Smooth().fit(block)
+    return blocks
 
 
-class Generator(nn.Module):
-    """latents: [N, Z] -> images: [N, C, H, W] in [-1, 1]. A size that doubling overshoots is cropped.
+def _discriminator(config: Config, sizes: list[int], k: int, outputs: int, stem: bool = False) -> nn.Module:
+    """Each block halves the map, but for a `stem`. An odd `k` pads as "same" does, and so rounds up."""
+    left = halved(config, len(sizes) - stem, up=k % 2 == 1)
+    return BlockChain(
+        judging(config, config.channels, sizes[0], k, 1 if stem else 2, (k - 1) // 2, first=True),
+        *(judging(config, a, b, k, 2, (k - 1) // 2) for a, b in pairwise(sizes)),
+        ConvBlock(nn.Conv2d(sizes[-1], outputs, left, bias=config.network != "dcgan")),
+    )
 
-    With `classes`, a learned vector for each image's label is appended to its latent.
-    """
 
-    def __init__(self, config: Config, classes: int = 0) -> None:
+def discriminator(config: Config, outputs: int) -> nn.Module:
+    return initialised(_discriminator(config, widths(config), 4, outputs))
+
+
+def discriminator_3x3(config: Config, outputs: int) -> nn.Module:
+    sizes = [config.width, *(2 * size for size in widths(config))]
+    return initialised(_discriminator(config, sizes, 3, outputs, stem=True))
+
+
+def discriminator_5x5(config: Config, outputs: int) -> nn.Module:
+    return initialised(_discriminator(config, widths(config, 2), 5, outputs), glorot=True)
+
+
+class Project(nn.Module):
+    """A dense layer whose outputs are a map: [N, Z, 1, 1] -> [N, C, H, W]."""
+
+    def __init__(self, inputs: int, channels: int, size: tuple[int, int]) -> None:
         super().__init__()
-        widths = _widths(config)[::-1]
-        self.width, self.height = config.size
-        seed = (-(-self.height >> len(widths)), -(-self.width >> len(widths)))
-        self.blocks = BlockChain(
-            ConvTransposeBNReLU(config.latent * (2 if classes else 1), widths[0], seed, 1, 0),
-            *(ConvTransposeBNReLU(a, b) for a, b in itertools.pairwise(widths)),
-            ConvBlock(nn.ConvTranspose2d(widths[-1], config.channels, 4, 2, 1, bias=False), nn.Tanh()),
-        )
-        self.apply(_initialise)
-        self.classes = ClassVectors(classes, config.latent, 1) if classes else None
-        if config.smooth:
-            smooth(self)
+        self.shape = (*size, channels)
+        self.dense = ConvBlock(nn.Conv2d(inputs, size[0] * size[1] * channels, 1))
 
-    def forward(self, latents: Tensor, labels: Tensor | None = None) -> Tensor:
-        if self.classes:
-            latents = torch.cat([latents, self.classes(labels)], 1)
-        images = self.blocks(latents[:, :, None, None])
-        spare_h, spare_w = images.shape[2] - self.height, images.shape[3] - self.width
-        if spare_h or spare_w:
-            images = images.narrow(2, spare_h // 2, self.height).narrow(3, spare_w // 2, self.width)
-        return images
+    def forward(self, x: Tensor, groups: int = 1, twice: bool = False) -> Tensor:
+        return self.dense(x, groups, twice).reshape(-1, *self.shape).permute(0, 3, 1, 2)
 
 
-class Discriminator(nn.Module):
-    """images: [N, C, H, W] -> scores: [N]. `groups` and `twice` are those of `BlockChain`.
-
-    With `classes`, the score gains the product of further outputs and the label's vector
-    (Miyato and Koyama 2018).
-    """
-
-    def __init__(self, config: Config, classes: int = 0) -> None:
-        super().__init__()
-
-        def plain(a: int, b: int) -> ConvBlock:
-            return ConvBlock(nn.Conv2d(a, b, 4, 2, 1, bias=config.d_norm != "batch"), nn.LeakyReLU(0.2, True))
-
-        inner = ConvBNLeakyReLU if config.d_norm == "batch" else plain
-        widths = _widths(config)
-        left = (config.size[1] >> len(widths), config.size[0] >> len(widths))
-        self.blocks = BlockChain(
-            plain(config.channels, widths[0]),
-            *(inner(a, b) for a, b in itertools.pairwise(widths)),
-            ConvBlock(nn.Conv2d(widths[-1], 1 + PROJECTION * bool(classes), left, bias=False)),
-        )
-        self.apply(_initialise)
-        self.classes = ClassVectors(classes, PROJECTION, PROJECTION**-0.5) if classes else None
-        if config.d_norm == "spectral":
-            for conv in [layer for layer in self.modules() if isinstance(layer, nn.Conv2d)]:
-                register_parametrization(conv, "weight", SpectralNorm(conv.weight))
-        self.bounded = config.d_norm == "spectral"
-
-    def forward(
-        self, images: Tensor, labels: Tensor | None = None, groups: int = 1, twice: bool = False
-    ) -> Tensor:
-        out = self.blocks(images, groups, twice).flatten(1)
-        if not self.classes:
-            return out.flatten()
-        vectors = self.classes(labels)
-        return out[:, 0] + (out[:, 1:] * (F.normalize(vectors) if self.bounded else vectors)).sum(1)
+def generator_5x5(config: Config, inputs: int) -> nn.Module:
+    """MATLAB's. "Same" crops the odd pixel at the start here and at the end there: the mirror image."""
+    sizes = widths(config, 2)[::-1]
+    height, width = (max(side - 4, 1) for side in halved(config, len(sizes) - 1, up=True))
+    blocks = BlockChain(
+        ConvTransposeBNReLU(sizes[0], sizes[1], 5, 1, 0),
+        *(ConvTransposeBNReLU(a, b, 5, 2, 2, 1) for a, b in pairwise(sizes[1:])),
+        ConvBlock(nn.ConvTranspose2d(sizes[-1], config.channels, 5, 2, 2, 1), nn.Tanh()),
+    )
+    return initialised(Stack(Project(inputs, sizes[0], (height, width)), blocks), glorot=True)

@@ -5,6 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from ganforge.kernels import ConvBlock
+
 
 class ClassVectors(nn.Module):
     """labels: [N] -> a learned vector each, [N, size]."""
@@ -45,22 +47,25 @@ class Smooth(nn.Module):
     """A parametrisation that makes a k4 s2 filter of a k3 one, by summing its four shifts.
 
     A transposed convolution is then a nearest upsampling and a k3 convolution, which draws no checkerboard,
-    at the price of the k4 one (Karras et al. 2018).
+    at the price of the k4 one (Karras et al. 2018); exactly so with a `divisor` of 1. With 4, a plain
+    convolution is a k3 one and then the mean of 2x2.
     """
+
+    def __init__(self, divisor: float = 2) -> None:
+        super().__init__()
+        self.divisor = divisor
+
+    def fit(self, block: ConvBlock) -> ConvBlock:
+        parametrize.register_parametrization(block[0], "weight", self)
+        return block
 
     def forward(self, weight: Tensor) -> Tensor:
         padded = F.pad(weight.permute(0, 2, 3, 1), (0, 0, 1, 1, 1, 1))
         rows = padded[:, 1:] + padded[:, :-1]
-        return ((rows[:, :, 1:] + rows[:, :, :-1]) / 2).permute(0, 3, 1, 2)
+        return ((rows[:, :, 1:] + rows[:, :, :-1]) / self.divisor).permute(0, 3, 1, 2)
 
     def right_inverse(self, weight: Tensor) -> Tensor:
         return weight[..., :3, :3].contiguous(memory_format=torch.channels_last)
-
-
-def smooth(net: nn.Module) -> None:
-    for layer in list(net.modules()):
-        if getattr(layer, "stride", None) == (2, 2):
-            parametrize.register_parametrization(layer, "weight", Smooth())
 
 
 def fold(net: nn.Module) -> None:

@@ -47,7 +47,8 @@ class Learner:
             except UserError:  # from the data
                 raise
             except torch.OutOfMemoryError:
-                raise UserError("the device ran out of memory: lower --batch or --size") from None
+                cure = f"--set accumulate={2 * config.passes()} splits the batch; or lower --batch or --size"
+                raise UserError(f"the device ran out of memory: {cure}") from None
             except Exception as fault:
                 self.plan = self._retreat(fault)
 

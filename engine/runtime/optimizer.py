@@ -1,4 +1,4 @@
-"""Adam over fp32 master weights, with everything that changes held in tensors."""
+"""Adam or SGD over fp32 master weights, with everything that changes held in tensors."""
 
 import contextlib
 from collections.abc import Iterator
@@ -15,13 +15,17 @@ SCALE_RANGE = (2.0**-14, 2.0**24)
 
 
 class Optimizer:
-    """Takes over a network: its filters become working copies in `dtype`, so no pass has to cast them."""
+    """Takes over a network: its filters become working copies in `dtype`, so no pass has to cast them.
+
+    With no second beta it is SGD. `clip` bounds every weight, and `cap` the gradient's norm.
+    """
 
     def __init__(
-        self, net: nn.Module, lr: float, betas: tuple[float, float], dtype: torch.dtype, triton: bool,
-        half_life_steps: float = 0,
+        self, net: nn.Module, lr: float, betas: tuple[float, float | None], dtype: torch.dtype, triton: bool,
+        half_life_steps: float = 0, clip: float = 0.0, cap: float = 0.0,
     ) -> None:  # fmt: skip
         self.net, self.betas, self.triton, self.half_life_steps = net, betas, triton, half_life_steps
+        self.clip, self.cap, self.grads = clip, cap, list[Tensor]()
         self.weights: list[Tensor] = list(net.parameters())
         device = self.weights[0].device
         self.flat = torch.zeros(4 if half_life_steps else 3, starts(self.weights)[-1], device=device)
@@ -36,29 +40,29 @@ class Optimizer:
         )
         self.scalars = {name: torch.full((), value, device=device) for name, value in start.items()}
 
-    def minimise(self, loss: Tensor) -> None:
-        """One update. Only the gradients that lead to this network's weights are computed."""
+    def add(self, loss: Tensor, retain: bool = False) -> None:
+        """Adds a loss's gradients to the next update. Only those that lead to these weights are computed."""
         scale = self.scalars.get("scale")
-        self.update(list(torch.autograd.grad(loss if scale is None else loss * scale, self.weights)))
+        grads = torch.autograd.grad(
+            loss if scale is None else loss * scale, self.weights, retain_graph=retain
+        )
+        summed = (total.to(self.flat.dtype) + grad for total, grad in zip(self.grads, grads, strict=True))
+        self.grads = list(summed if self.grads else grads)
 
     @torch.no_grad()
-    def update(self, grads: list[Tensor]) -> None:
+    def update(self) -> None:
+        grads, self.grads = self.grads, []
         updates, rate = self.scalars["updates"], None
         divisor = self._rescale(grads) if "scale" in self.scalars else None
         updates += 1 if divisor is None else divisor != 0
+        if self.cap:
+            norms = torch.stack(torch._foreach_norm(grads, dtype=self.flat.dtype))
+            scale = torch.ones_like(updates) if divisor is None else divisor
+            divisor = torch.where(scale == 0, 0, (norms.norm() / self.cap).maximum(scale))
         if self.half_life_steps:
             rate = 1 - torch.exp2(-1 / (updates * AVERAGE_RAMP).clamp(max=self.half_life_steps))
-        adam(
-            grads,
-            self.weights,
-            self.flat,
-            updates,
-            self.scalars["lr"],
-            rate,
-            divisor,
-            *self.betas,
-            self.triton,
-        )
+        lr = self.scalars["lr"]
+        adam(grads, self.weights, self.flat, updates, lr, rate, divisor, *self.betas, self.triton, self.clip)
 
     def _rescale(self, grads: list[Tensor]) -> Tensor:
         """Adapts the loss scale. Returns the one that these gradients carry, or 0 if they overflowed."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -12,8 +13,8 @@ from torch.nn.utils import parametrize
 from ganforge.config import Config
 from ganforge.data.batches import Batches
 from ganforge.data.order import in_proportion
-from ganforge.kernels.blocks import BlockChain, Kernels
-from ganforge.nets.dcgan import Discriminator, Generator
+from ganforge.kernels.blocks import BlockChain, ConvBlock, Kernels
+from ganforge.nets.pair import Discriminator, Generator
 from ganforge.runtime.optimizer import Optimizer
 from ganforge.tasks.augment import DRAWS, augment
 from ganforge.tasks.losses import LOSSES, penalty
@@ -28,6 +29,15 @@ class Variant(NamedTuple):
 
     penalise: bool = False
     update_g: bool = True
+
+
+class Seen(NamedTuple):
+    """A part of the batch as D sees it, [N, H, W, C]. Generated images take the real ones' labels."""
+
+    real: Tensor
+    fake: Tensor
+    labels: Tensor | None
+    part: slice
 
 
 class Generate:
@@ -48,13 +58,17 @@ class Generate:
             torch.default_generator.manual_seed(config.seed)
             self.g, self.d = Generator(config, classes).to(device), Discriminator(config, classes).to(device)
         for module in (*self.g.modules(), *self.d.modules()):
-            if isinstance(module, BlockChain):
+            if isinstance(module, BlockChain | ConvBlock):
                 module.kernels = kernels
-        triton, betas, n = kernels == "triton", (config.beta1, config.beta2), config.batch
+        triton, n, self.loss = kernels == "triton", config.batch, LOSSES[config.loss]
+        betas = config.beta1, config.beta2 if config.optimizer == "adam" else None
+        self.parts = [
+            slice(*ends) for ends in pairwise(n * i // config.passes() for i in range(config.passes() + 1))
+        ]
         half_life = config.ema_half_life_images / n * config.g_updates / config.d_updates
         self.optimizers = {
-            "g": Optimizer(self.g, config.lr_g, betas, dtype, triton, half_life),
-            "d": Optimizer(self.d, config.lr_d, betas, dtype, triton),
+            "g": Optimizer(self.g, config.lr_g, betas, dtype, triton, half_life, cap=config.gradient_cap),
+            "d": Optimizer(self.d, config.lr_d, betas, dtype, triton, 0, config.clip, config.gradient_cap),
         }
         self.steps = torch.zeros(1, dtype=torch.int64, device=device)
         self.metrics = torch.zeros(len(METRICS), device=device)
@@ -62,6 +76,8 @@ class Generate:
         self.mirror = torch.zeros(n, 1, 1, 1, dtype=torch.bool, device=device)
         self.changes = torch.zeros(1 + config.g_updates, n, DRAWS, device=device)  # of the reals, then fakes
         self.flipped = torch.zeros(n, dtype=torch.bool, device=device) if config.label_flip else None
+        draws = (1 + config.g_updates, n, *batches.images.shape[1:])
+        self.spared = torch.zeros(draws, dtype=torch.bool, device=device) if config.dropout else None
         self.mix = torch.zeros(n, 1, 1, 1, dtype=dtype, device=device)
 
     def variant(self, step: int) -> Variant:
@@ -83,51 +99,81 @@ class Generate:
             self.changes.uniform_(generator=rng)
         if self.flipped is not None:
             self.flipped.bernoulli_(self.config.label_flip, generator=rng)
+        if self.spared is not None:
+            self.spared.bernoulli_(1 - self.config.dropout, generator=rng)
         if self.config.penalty == "gp":
             self.mix.uniform_(generator=rng)
 
     def step(self, penalise: bool = False, update_g: bool = True) -> None:
         """Fixed shapes, no random numbers and no host reads: it runs eagerly, compiled or captured."""
-        config, loss = self.config, LOSSES[self.config.loss]
-        real, labels = self._real()  # generated images take the same labels
-        with torch.set_grad_enabled(update_g):
-            fake = self._fake(0, labels)
+        config, (g, d) = self.config, (self.optimizers[net] for net in "gd")
+        together = update_g and config.simultaneous
+        # G's update reuses the fakes that D saw. A split batch draws them again, which frees their memory.
+        keep = update_g and len(self.parts) == 1
+        shown, kept = torch.zeros_like(self.metrics), None
+        for part in self.parts:
+            with torch.set_grad_enabled(keep or together):
+                seen = self._seen(part, 0)
+            shown += self._teach_d(seen, penalise, together)
+            kept = seen if keep else None
+        d.update()
 
+        for update in range(config.g_updates * update_g):
+            if update or not together:
+                with d.frozen():
+                    batches = [kept] if kept and not update else (self._seen(p, update) for p in self.parts)
+                    shown[1] = sum(map(self._teach_g, batches))
+            g.update()
+
+        if not update_g:
+            shown[1] = self.metrics[1]
+        self.metrics.copy_(shown)
+        self.steps += 1
+
+    def _teach_d(self, seen: Seen, penalise: bool, together: bool) -> Tensor:
+        """Adds D's gradients, and G's too if they go `together`. Returns this part's share of `METRICS`."""
+        (real, fake, labels, part), config, loss = seen, self.config, self.loss
         with parametrize.cached():  # one spectral norm for all of an update's passes
-            both = torch.cat([real, fake.detach()])
-            scores = self._scores(both, None if labels is None else labels.repeat(2), groups=2)
-            total = loss_d = loss.of_d(scores[: config.batch], scores[config.batch :], self.flipped)
+            if together:  # two calls, so that G's gradient does not cross the real half
+                scores = torch.cat([self._scores(real, labels), on_fake := self._scores(fake, labels)])
+            else:
+                both = torch.cat([real, fake.detach()])
+                scores = self._scores(both, None if labels is None else labels.repeat(2), groups=2)
+            flipped = None if self.flipped is None else self.flipped[part]
+            total = loss_d = loss.of_d(scores[: len(real)], scores[len(real) :], flipped)
             if penalise:
                 d = partial(self._scores, labels=labels, twice=True)
                 weight = config.penalty_weight * config.penalty_every
-                total = loss_d + weight * penalty(config.penalty, d, real, fake.detach(), self.mix)
-        self.optimizers["d"].minimise(total)
-
-        loss_g = self.metrics[1]
-        for update in range(config.g_updates * update_g):
-            with self.optimizers["d"].frozen(), parametrize.cached():
-                on_fake = self._scores(self._fake(update, labels) if update else fake, labels)
-                on_fake = on_fake - self._scores(real, labels) if loss.paired else on_fake
-            loss_g = loss.fooled(on_fake).mean()
-            self.optimizers["g"].minimise(loss_g)
-
+                total = loss_d + weight * penalty(config.penalty, d, real, fake.detach(), self.mix[part])
+        share, loss_g = len(real) / config.batch, torch.zeros_like(loss_d)
+        if together:
+            loss_g = loss.of_g(on_fake, lambda: scores[: len(real)].detach())
+            self.optimizers["g"].add(share * loss_g, retain=True)
+        self.optimizers["d"].add(share * total)
         with torch.no_grad():
-            self.metrics.copy_(torch.stack([loss_d, loss_g, *loss.chance(scores).view(2, -1).mean(1)]))
-            self.steps += 1
+            return share * torch.stack([loss_d, loss_g, *loss.chance(scores).view(2, -1).mean(1)])
 
-    def _real(self) -> tuple[Tensor, Tensor | None]:
-        """The step's images as D sees them, [N, H, W, C], and their labels."""
-        order = self.batches.order
-        rows = order[self.steps % len(order)][0]
-        real = self.batches.images[rows]
-        if self.config.flip:
-            real = torch.where(self.mirror, real.flip(2), real)
-        real = augment((real / 127.5 - 1).to(self.dtype), self.changes[0], self.config.augment)
-        return real, self.batches.labels[rows] if self.classes else None
+    def _teach_g(self, seen: Seen) -> Tensor:
+        """Adds G's gradients, and returns this part's share of its loss."""
+        real, fake, labels, _ = seen
+        with parametrize.cached():
+            loss_g = self.loss.of_g(self._scores(fake, labels), partial(self._scores, real, labels))
+        self.optimizers["g"].add(loss_g := len(real) / self.config.batch * loss_g)
+        return loss_g.detach()
 
-    def _fake(self, update: int, labels: Tensor | None) -> Tensor:
-        fake = self.g(self.latents[update], labels).permute(0, 2, 3, 1)
-        return augment(fake, self.changes[1 + update], self.config.augment)
+    def _seen(self, part: slice, update: int) -> Seen:
+        order, config = self.batches.order, self.config
+        rows = order[self.steps % len(order)][0, part]
+        real, labels = self.batches.images[rows], self.batches.labels[rows] if self.classes else None
+        if config.flip:
+            real = torch.where(self.mirror[part], real.flip(2), real)
+        fake = self.g(self.latents[update, part], labels).permute(0, 2, 3, 1)
+
+        def changed(images: Tensor, draw: int) -> Tensor:
+            images = augment(images, self.changes[draw, part], config.augment)
+            return images if self.spared is None else images * self.spared[draw, part] / (1 - config.dropout)
+
+        return Seen(changed((real / 127.5 - 1).to(self.dtype), 0), changed(fake, 1 + update), labels, part)
 
     def _scores(self, images: Tensor, labels: Tensor | None, groups: int = 1, twice: bool = False) -> Tensor:
         return self.d(images.permute(0, 3, 1, 2), labels, groups, twice).to(self.metrics.dtype)

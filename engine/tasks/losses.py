@@ -29,6 +29,10 @@ class Loss(NamedTuple):
             cost = torch.where(flipped, self.as_fake(real), cost)
         return cost.mean() + self.as_fake(fake).mean()
 
+    def of_g(self, fake: Tensor, real: Callable[[], Tensor]) -> Tensor:
+        """Only a paired loss calls for the real images' scores."""
+        return self.fooled(fake - real() if self.paired else fake).mean()
+
 
 def _cross_entropy(score: Tensor) -> Tensor:
     return F.softplus(-score)

@@ -40,8 +40,26 @@ def test_matches_float64_adam(triton, betas, kernel_device, kernel_dtype):
 
 
 @pytest.mark.parametrize("triton", [True, False])
-def test_overflowed_gradients_change_nothing(triton, kernel_device):
+@pytest.mark.parametrize("beta2", [0.999, None])
+def test_overflowed_gradients_change_nothing(beta2, triton, kernel_device):
     weights, state, scalar = setup(kernel_device, torch.float16)
     before, grads = state.clone(), [torch.full_like(weight, torch.inf) for weight in weights]
-    adam(grads, weights, state, scalar(0), scalar(0.01), scalar(0.5), scalar(0), 0.5, 0.999, triton)
+    adam(grads, weights, state, scalar(0), scalar(0.01), scalar(0.5), scalar(0), 0.5, beta2, triton)
     assert torch.equal(state, before)
+
+
+@pytest.mark.parametrize("triton", [True, False])
+@pytest.mark.parametrize("momentum", [0.0, 0.5])
+def test_sgd_with_clipping_matches_float64(triton, momentum, kernel_device, kernel_dtype):
+    weights, state, scalar = setup(kernel_device, kernel_dtype)
+    truth = [weight.double() for weight in weights]
+    stock = torch.optim.SGD(truth, 0.1 * (1 - momentum), momentum)
+    for step in range(1, 4):
+        grads = [torch.randn(w.shape, device=w.device) for w in weights]  # fp32, as a sum over passes is
+        adam(grads, weights, state, scalar(step), scalar(0.1), None, scalar(8), momentum, None, triton, 0.75)
+        for each, grad in zip(truth, grads, strict=True):
+            each.grad = grad.double() / 8
+        stock.step()
+        for each in truth:
+            each.clamp_(-0.75, 0.75)
+    torch.testing.assert_close(views(state[0].double(), weights), truth, atol=1e-6, rtol=0)

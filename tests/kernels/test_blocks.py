@@ -187,3 +187,17 @@ def test_offsets_past_two_to_the_31(kernel_device):
     x = inputs((1, 16, 256, 256), kernel_device)
     out = fused.eval()(x.expand(130, -1, -1, -1))  # the map between the blocks has 2.18e9 values
     assert torch.equal(out[-1], out[0]) and out[-1].any()
+
+
+@pytest.mark.parametrize("twice", [False, True])
+def test_a_backward_pass_takes_only_the_gradients_asked_of_it(
+    twice, kernel_device, kernel_dtype, monkeypatch
+):
+    block, kinds, run = pair(lambda: ConvBNLeakyReLU(8, 8), kernel_device)[0], [], passes.run
+    x = torch.randn(2, 8, 4, 4).to(kernel_device, kernel_dtype).requires_grad_()
+    loss = block(x, twice=twice).sin().sum()
+    monkeypatch.setattr(passes, "run", lambda job, *rest: kinds.append(job.kind) or run(job, *rest))
+    for wanted, expected in (([x], ["up"]), ([block[0].weight], ["weight"]), ([block[1].bias], None)):
+        kinds.clear()
+        assert torch.autograd.grad(loss, wanted, retain_graph=True)[0].any()
+        assert kinds == expected or (expected is None and "up" not in kinds)

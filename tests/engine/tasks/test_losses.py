@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from bench import workload
 from bench.stock import plain_layers
-from ganforge.nets.dcgan import Discriminator
+from ganforge.nets.pair import Discriminator
 from ganforge.runtime.capture import compile_step
 from ganforge.tasks.losses import LOSSES
 

@@ -8,11 +8,10 @@ import torch
 import ganforge
 from bench import workload
 from ganforge import recipe
-from ganforge.data.resident import ResidentBatches
 from ganforge.run import Run
 from ganforge.runtime.capture import compile_step, trace
 from ganforge.runtime.learner import Learner
-from ganforge.tasks.generate import Generate, Variant
+from ganforge.tasks.generate import Variant
 
 SMALL = {"size": 16, "channels": 3, "width": 8, "latent": 12, "batch": 2}
 EVERYTHING = {
@@ -23,15 +22,20 @@ OPTIONS = {
     "default": {},
     "everything": EVERYTHING | {"conditional": True},
     "wgan": {"loss": "wasserstein", "penalty": "gp", "d_norm": "batch"},
+    "dcgan-5x5": {"accumulate": 2, "conditional": True},
+    "dcgan-3x3": {},
+    "resnet-wgan": {"clip": 0.5},
 }
 
 
+def config_of(options):
+    """`options` are settings for the default recipe, or a name in `OPTIONS`, which may be a recipe's too."""
+    name = options if options in list(recipe.built_in()) else "dcgan"
+    return workload.of_recipe(name, **SMALL | (OPTIONS[options] if isinstance(options, str) else options))
+
+
 def task_of(options, device="cpu", dtype=torch.float32, kernels="cpu"):
-    config = recipe.read("dcgan")["cuda"].updated(SMALL | options)
-    images = workload.batches(config, device).images
-    batches = ResidentBatches(images, config.batch, 0, torch.arange(len(images)) % 2)
-    batches.prepare(0)
-    task = Generate(config, batches, dtype, kernels, [4, 4] * config.conditional)
+    task = workload.task(config_of(options), device, dtype, kernels)
     if device != "meta":
         task.draw(torch.Generator(device).manual_seed(0))
     return task
@@ -40,22 +44,23 @@ def task_of(options, device="cpu", dtype=torch.float32, kernels="cpu"):
 @pytest.mark.parametrize("kernels", ["cpu", "triton"])
 @pytest.mark.parametrize("name", OPTIONS)
 def test_no_variant_reads_back_or_draws(name, kernels):
-    task = task_of(OPTIONS[name], "meta", torch.bfloat16, kernels)
+    task = task_of(name, "meta", torch.bfloat16, kernels)
     for variant in task.variants():
         nodes = trace(partial(task.step, *variant)).graph.nodes
         ops = [node.target for node in nodes if isinstance(node.target, torch._ops.OpOverload)]
         names = [op.name() for op in ops]
         assert names.count("ganforge::adam") == 1 + variant.update_g * task.config.g_updates
         assert ("ganforge::chain_backward" in names) == (kernels == "triton")
+        assert ("aten::convolution" in names) <= (kernels != "triton")  # every layer is on the kernels
         assert "aten::_local_scalar_dense" not in names
         assert not any(torch.Tag.nondeterministic_seeded in op.tags for op in ops)
 
 
 @pytest.mark.parametrize(
-    ("name", "backend"), [("everything", "aot_eager"), ("wgan", "aot_eager"), ("default", "inductor")]
+    ("name", "backend"), [(name, "inductor" if name == "default" else "aot_eager") for name in OPTIONS]
 )
 def test_the_fullest_step_compiles_as_one_graph(name, backend):
-    (eager, task), graphs = (task_of(OPTIONS[name]) for _ in "ab"), []
+    (eager, task), graphs = (task_of(name) for _ in "ab"), []
 
     def counting(graph, inputs):
         graphs.append(graph)
@@ -76,7 +81,7 @@ def test_the_fullest_step_compiles_as_one_graph(name, backend):
 @pytest.mark.parametrize("name", OPTIONS)
 def test_the_triton_step_is_the_plain_one(name, kernel_device):
     dtype, tolerance = (torch.bfloat16, 0.4) if kernel_device.type == "cuda" else (torch.float32, 1e-3)
-    fused, plain = (task_of(OPTIONS[name], kernel_device, dtype, each) for each in ("triton", "torch"))
+    fused, plain = (task_of(name, kernel_device, dtype, each) for each in ("triton", "torch"))
     for task in (fused, plain):
         task.optimizers["d"].scalars["lr"].zero_()
         task.step(*task.variants()[-1])
@@ -89,7 +94,7 @@ def test_the_triton_step_is_the_plain_one(name, kernel_device):
 @pytest.mark.parametrize("kernels", ["torch", "cpu"])
 @pytest.mark.parametrize("name", OPTIONS)
 def test_each_precision_trains(name, kernels, dtype):
-    task = task_of(OPTIONS[name], "cpu", dtype, kernels)
+    task = task_of(name, "cpu", dtype, kernels)
     for _ in range(20):  # fp16 first lowers its loss scale
         task.step(*task.variants()[-1])
     assert task.metrics.isfinite().all() and all(each.flat[1].any() for each in task.optimizers.values())
@@ -98,7 +103,7 @@ def test_each_precision_trains(name, kernels, dtype):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", OPTIONS)
 def test_every_variant_is_captured(name):
-    config = recipe.read("dcgan")["cuda"].updated(SMALL | OPTIONS[name] | {"batch": 16, "conditional": False})
+    config = config_of(name).updated({"batch": 16, "conditional": False})
     learner = Learner(config, workload.batches(config, "cuda"), seconds_left=600, say=print)
     for _ in range(8):
         learner.step()

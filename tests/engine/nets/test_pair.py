@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from bench import workload
-from ganforge.nets.dcgan import Discriminator, Generator
+from ganforge.nets.pair import FAMILIES, Discriminator, Generator
 
 
 def test_the_layers_are_radfords():
@@ -36,8 +36,9 @@ def test_the_layers_are_radfords():
         *(tuple(random.Random(n).sample(range(4, 200), 2)) for n in range(8)),
     ],
 )
-def test_any_size(size):
-    config = workload.config(size=size, channels=1)
+@pytest.mark.parametrize("network", FAMILIES)
+def test_any_size(network, size):
+    config = workload.config(size=size, channels=1, network=network)
     with torch.device("meta"):
         images = Generator(config)(torch.empty(2, config.latent))
         assert images.shape == (2, 1, size[1], size[0])

@@ -1,0 +1,66 @@
+"""The generator and the discriminator: what every family shares, around the blocks of the one chosen."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import register_parametrization
+
+from ganforge.config import Config
+from ganforge.nets import dcgan, resnet
+from ganforge.nets.layers import ClassVectors, SpectralNorm
+
+PROJECTION = 63  # D's outputs that the class weighs; with the plain score they fill a tile of 64
+FAMILIES = {
+    "dcgan": (dcgan.generator, dcgan.discriminator),
+    "dcgan-3x3": (dcgan.generator, dcgan.discriminator_3x3),
+    "dcgan-5x5": (dcgan.generator_5x5, dcgan.discriminator_5x5),
+    "resnet": (resnet.generator, resnet.discriminator),
+}
+
+
+class Generator(nn.Module):
+    """latents: [N, Z] -> images: [N, C, H, W] in [-1, 1]. A size that doubling overshoots is cropped.
+
+    With `classes`, a learned vector for each image's label is appended to its latent.
+    """
+
+    def __init__(self, config: Config, classes: int = 0) -> None:
+        super().__init__()
+        self.width, self.height = config.size
+        self.blocks = FAMILIES[config.network][0](config, config.latent * (2 if classes else 1))
+        self.classes = ClassVectors(classes, config.latent, config.class_scale) if classes else None
+
+    def forward(self, latents: Tensor, labels: Tensor | None = None) -> Tensor:
+        if self.classes:
+            latents = torch.cat([latents, self.classes(labels)], 1)
+        images = self.blocks(latents[:, :, None, None])
+        spare_h, spare_w = images.shape[2] - self.height, images.shape[3] - self.width
+        if spare_h or spare_w:
+            images = images.narrow(2, spare_h // 2, self.height).narrow(3, spare_w // 2, self.width)
+        return images
+
+
+class Discriminator(nn.Module):
+    """images: [N, C, H, W] -> scores: [N]. `groups` and `twice` are those of `BlockChain`.
+
+    With `classes`, the score gains the product of further outputs and the label's vector
+    (Miyato and Koyama 2018).
+    """
+
+    def __init__(self, config: Config, classes: int = 0) -> None:
+        super().__init__()
+        self.blocks = FAMILIES[config.network][1](config, 1 + PROJECTION * bool(classes))
+        self.classes = ClassVectors(classes, PROJECTION, config.class_scale * PROJECTION**-0.5) if classes else None
+        if config.d_norm == "spectral":
+            for conv in [layer for layer in self.modules() if isinstance(layer, nn.Conv2d)]:
+                register_parametrization(conv, "weight", SpectralNorm(conv.weight))
+        self.bounded = config.d_norm == "spectral"
+
+    def forward(
+        self, images: Tensor, labels: Tensor | None = None, groups: int = 1, twice: bool = False
+    ) -> Tensor:
+        out = self.blocks(images, groups, twice).flatten(1)
+        if not self.classes:
+            return out.flatten()
+        vectors = self.classes(labels)
+        return out[:, 0] + (out[:, 1:] * (F.normalize(vectors) if self.bounded else vectors)).sum(1)

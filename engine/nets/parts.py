@@ -1,0 +1,65 @@
+"""What the families are assembled from. Every part is called as `BlockChain` is."""
+
+from torch import Tensor, nn
+
+from ganforge.config import Config
+from ganforge.kernels import ConvBlock
+
+SLOPE = 0.2
+
+
+def widths(config: Config, fewest: int = 1) -> list[int]:
+    """Channels after each halving of the image, until its shorter side is under 8."""
+    halvings = max(fewest, (min(config.size) // 4).bit_length() - 1)
+    return [config.width * 2 ** min(level, config.doublings) for level in range(halvings)]
+
+
+def halved(config: Config, times: int, up: bool = False) -> tuple[int, int]:
+    """The image's height and width after so many halvings, rounded down or `up`."""
+    height, width = (-(-side >> times) if up else side >> times for side in config.size[::-1])
+    return height, width
+
+
+def judging(
+    config: Config,
+    a: int,
+    b: int,
+    k: int,
+    stride: int,
+    pad: int,
+    *,
+    first: bool = False,
+    linear: bool = False,
+) -> ConvBlock:
+    """A block of D. The `first` has no BatchNorm, and a `linear` one no activation."""
+    batch = config.d_norm == "batch"
+    # Radford's D has no bias at all, not even in the block without BatchNorm.
+    bias = not batch or (first and config.network != "dcgan")
+    norm: list[nn.Module] = [nn.BatchNorm2d(b)] if batch and not first else []
+    activation = [] if linear else [nn.LeakyReLU(SLOPE, True)]
+    return ConvBlock(nn.Conv2d(a, b, k, stride, pad, bias=bias), *norm, *activation)
+
+
+class Stack(nn.Sequential):
+    """Parts in a row that cannot be fused across their borders."""
+
+    def forward(self, input: Tensor, groups: int = 1, twice: bool = False) -> Tensor:
+        for part in self:
+            input = part(input, groups, twice)
+        return input
+
+
+def initialised(net: nn.Module, glorot: bool = False) -> nn.Module:
+    """Zero biases, and DCGAN's normal weights or Glorot's uniform ones."""
+    for layer in net.modules():
+        if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d):
+            for weight in layer.parameters():
+                if weight.dim() == 1:
+                    nn.init.zeros_(weight)
+                elif glorot:
+                    nn.init.xavier_uniform_(weight)
+                else:
+                    nn.init.normal_(weight, 0.0, 0.02)
+        elif isinstance(layer, nn.BatchNorm2d) and not glorot:
+            nn.init.normal_(layer.weight, 1.0, 0.02)
+    return net

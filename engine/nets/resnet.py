@@ -1,0 +1,56 @@
+"""A residual pair, for any image size. At 512x512, G has seven blocks and D six.
+
+Each upsampling or pooling is folded into the k3 convolution beside it, which `Smooth` does exactly. That
+takes 4/9 of the arithmetic, and the enlarged map is never stored.
+"""
+
+from itertools import pairwise
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ganforge.config import Config
+from ganforge.kernels import BlockChain, ConvBlock, ConvTransposeBNReLU
+from ganforge.nets.layers import Smooth
+from ganforge.nets.parts import SLOPE, Stack, halved, initialised, judging, widths
+
+
+class Residual(nn.Module):
+    def __init__(self, main: BlockChain, skip: nn.Conv2d | nn.ConvTranspose2d, slope: float) -> None:
+        super().__init__()
+        self.main, self.skip, self.slope = main, ConvBlock(skip), slope
+
+    def forward(self, x: Tensor, groups: int = 1, twice: bool = False) -> Tensor:
+        return F.leaky_relu(self.main(x, groups, twice) + self.skip(x, groups, twice), self.slope)
+
+
+def _doubling(a: int, b: int) -> Residual:
+    first = Smooth(1).fit(ConvTransposeBNReLU(a, b))  # nearest upsampling, then k3
+    second = ConvBlock(nn.Conv2d(b, b, 3, 1, 1, bias=False), nn.BatchNorm2d(b))
+    return Residual(BlockChain(first, second), nn.ConvTranspose2d(a, b, 1, 2, 0, 1, bias=False), 0.0)
+
+
+def _halving(config: Config, a: int, b: int) -> Residual:
+    second = Smooth(4).fit(judging(config, a, b, 4, 2, 1, linear=True))  # k3, then the mean of 2x2
+    main = BlockChain(judging(config, a, a, 3, 1, 1), second)
+    return Residual(main, nn.Conv2d(a, b, 2, 2, bias=False), SLOPE)
+
+
+def generator(config: Config, inputs: int) -> nn.Module:
+    sizes = widths(config)[::-1]
+    blocks = Stack(
+        ConvTransposeBNReLU(inputs, sizes[0], halved(config, len(sizes), up=True), 1, 0),
+        *(_doubling(a, b) for a, b in pairwise([sizes[0], *sizes])),
+        ConvBlock(nn.Conv2d(sizes[-1], config.channels, 3, 1, 1), nn.Tanh()),
+    )
+    return initialised(blocks, glorot=True)
+
+
+def discriminator(config: Config, outputs: int) -> nn.Module:
+    sizes = widths(config)
+    blocks = Stack(
+        judging(config, config.channels, sizes[0], 4, 2, 1, first=True),
+        *(_halving(config, a, b) for a, b in pairwise(sizes)),
+        ConvBlock(nn.Conv2d(sizes[-1], outputs, halved(config, len(sizes)))),
+    )
+    return initialised(blocks, glorot=True)

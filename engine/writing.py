@@ -1,0 +1,63 @@
+"""`write`: text as a picture, from a model whose classes are characters."""
+
+import unicodedata
+from collections import Counter
+
+import numpy as np
+
+from ganforge.errors import UserError
+from ganforge.export.latents import latents
+from ganforge.model import GRID_PIXELS, Model, check_draw
+
+WANDER = 0.3  # radians from the hand's latent, for a character's second and later appearances
+
+
+def _characters(text: str, classes: tuple[str, ...]) -> list[list[str]]:
+    """Each line's characters as the model names them. A full-width comma may be known only as a plain one."""
+    known = set(classes)
+
+    def named(character: str) -> str:
+        plain = unicodedata.normalize("NFKC", character)
+        return plain if character not in known and plain in known else character
+
+    lines = [
+        [named(each) for each in line if unicodedata.category(each) != "Cf"]  # those are invisible
+        for line in unicodedata.normalize("NFC", text).strip("\r\n").splitlines()
+    ]
+    used = list(dict.fromkeys(each for line in lines for each in line if not each.isspace()))
+    if not used:
+        raise UserError("the text has no characters to write")
+    if unknown := [each for each in used if each not in known]:
+        more = f" and {len(unknown) - 20:,} more" * (len(unknown) > 20)
+        raise UserError(
+            f"the model cannot write {', '.join(map(repr, unknown[:20]))}{more}: it has no such class among "
+            f"its {len(classes):,}. Change the text, or train on data with a class for each character"
+        )
+    return lines
+
+
+def page(model: Model, text: str, seed: int = 0, truncation: float = 1.0) -> np.ndarray:
+    """uint8 [H, W, C], with a cell for each character. The seed's first latent is the hand."""
+    check_draw(1, seed, truncation)
+    if not model.classes:
+        raise UserError("this model has no classes; train one on a folder a character, with --recipe glyphs")
+    lines, (width, height) = _characters(text, model.classes), model.size
+    columns = max(map(len, lines))
+    if len(lines) * columns * width * height > GRID_PIXELS:
+        raise UserError(
+            f"{len(lines):,} x {columns:,} characters are too many for one picture; split the text"
+        )
+    places = [(y, x) for y, line in enumerate(lines) for x, each in enumerate(line) if not each.isspace()]
+    numbers, written, repeats = {name: n for n, name in enumerate(model.classes)}, Counter[str](), []
+    for y, x in places:
+        repeats.append(written[lines[y][x]])
+        written[lines[y][x]] += 1
+    noise = latents(seed, range(max(repeats) + 1), model.latent)
+    noise[1:] = np.cos(WANDER) * noise[0] + np.sin(WANDER) * noise[1:]
+    labels = np.array([numbers[lines[y][x]] for y, x in places])
+    glyphs = np.concatenate(list(model.render(truncation * noise[repeats], labels)))
+    cells = np.empty((len(lines), height, columns, width, model.channels), np.uint8)
+    cells[:] = np.median(glyphs[:, 0], (0, 1))  # the paper, from along their top edges
+    for (y, x), glyph in zip(places, glyphs, strict=True):
+        cells[y, :, x] = glyph
+    return cells.reshape(len(lines) * height, columns * width, -1)
