@@ -39,9 +39,7 @@ def main(argv: list[str] | None = None) -> dict[str, list[float]]:
             trained = classifier.Classifier(sets, len(classes), options.steps, seed, config.flip)
             scores.append(100 * trained.right(test).mean().item())
     commonest = (test.labels == train.labels.mode().values).float().mean()
-    print(
-        f"{len(train.labels)} real images, {len(test.labels)} held out; commonest class {commonest:.1%}"
-    )
+    print(f"{len(train.labels)} real images, {len(test.labels)} held out; commonest class {commonest:.1%}")
     for name, scores in found.items():
         each = " ".join(f"{score:.1f}" for score in scores)
         print(f"{name:20}{statistics.mean(scores):5.1f}% +- {statistics.stdev(scores):.1f}  ({each})")

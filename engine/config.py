@@ -16,7 +16,18 @@ SAVING = ("checkpoint_every_minutes", "checkpoint_every_steps", "keep_checkpoint
 SHOWING = ("grid", "grid_every_steps")
 LOADING = ("loader", "memory_gb", "cache_dir", "cache_gb", "workers")
 RESUMABLE = (*BUDGET, *PLAN, *SAVING, *SHOWING, *LOADING)  # how a run is trained, never what
-NETWORKS = ("size", "channels", "network", "latent", "width", "doublings", "smooth", "d_norm", "conditional")
+NETWORKS = (
+    "size",
+    "channels",
+    "network",
+    "latent",
+    "width",
+    "doublings",
+    "smooth",
+    "d_norm",
+    "conditional",
+    "aid",
+)
 PASS_PIXELS = 16 * 512 * 512  # the most in one pass, under accumulate = "auto"
 
 
@@ -39,7 +50,10 @@ class Config(DataSettings):
     smooth: bool = False  # G upsamples with filters that draw no checkerboard
     d_norm: Literal["batch", "spectral", "none"] = "batch"
     conditional: bool | Literal["auto"] = False  # learn the data's classes; auto: if it has any
-    class_scale: float = _within(1.0, 0, 10)  # of the class vectors at the start
+    aid: str = (
+        "none"  # or resnet18, or a folder that holds one: D also judges a pretrained network's features
+    )
+    aid_after_images: int = _within(100_000, 0)
 
     # Loss
     loss: Literal["non-saturating", "hinge", "least-squares", "wasserstein", "relativistic"] = (

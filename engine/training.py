@@ -52,11 +52,12 @@ def train(
         if parent:
             config = parent.networks(config, settings)
             say(f"Starting from the networks and weights of {parent.run.path}, step {parent.header.step:,}")
+        config, aid = (config, {}) if parent else _aid(config, "aid" in settings)
         with closing(_open(data, config, chosen, run)) as dataset:
             conditional = bool(dataset.classes) if config.conditional == "auto" else config.conditional
             config = replace(config, size=dataset.size, channels=dataset.channels, conditional=conditional)
             header = Header(config, str(recipe), source, dataset.fingerprint, dataset.count, device == "cpu")
-            _fit(run, replace(header, classes=_classes(config, dataset)), dataset, zero, parent)
+            _fit(run, replace(header, classes=_classes(config, dataset)), dataset, zero, parent or aid)
     return run.path
 
 
@@ -129,6 +130,23 @@ def device_of(name: str | None) -> "torch.device":
     return choose_device(name)
 
 
+def _aid(config: Config, by_name: bool) -> "tuple[Config, dict[str, torch.Tensor]]":
+    """The pretrained part of a new run's state. A recipe trains without one that cannot be downloaded."""
+    from ganforge.nets.aid import pretrained
+
+    if config.aid == "none":
+        return config, {}
+    try:
+        buffers = pretrained(config.aid)
+    except UserError as error:
+        if by_name or config.aid != "resnet18":
+            raise
+        say(f"Warning: training with aid=none, which learns less detail: {error}")
+        return replace(config, aid="none"), {}
+    say(f"After {config.aid_after_images:,} images, D will also judge the features of {config.aid}")
+    return config, {f"d.buffer.aid.{name}": value for name, value in buffers.items()}
+
+
 def _open(data: Any, config: Config, device: "torch.device", run: Run) -> "Dataset":
     from ganforge.data.dataset import open_dataset
 
@@ -152,9 +170,9 @@ def _fit(
     header: Header,
     dataset: "Dataset",
     zero: float,
-    start: "dict[str, torch.Tensor] | Parent | None",
+    start: "dict[str, torch.Tensor] | Parent",
 ) -> None:
-    """`start` is the state to resume, or the run to take weights from."""
+    """`start` is the state to resume, the given part of a new one, or the run to take weights from."""
     from ganforge.runtime.learner import Learner
     from ganforge.runtime.plan import Plan
     from ganforge.trainer import Trainer
@@ -179,7 +197,9 @@ def _fit(
     say("\n".join(learner.plan.describe()))
     if isinstance(start, Parent):
         learner.load(start.weights(learner.state(), header.classes))
-    elif start is not None:
+    elif not run.saved():
+        learner.load(learner.state() | start)
+    else:
         learner.load({name: value for name, value in start.items() if not name.startswith(MODEL)})
         start.clear()  # the caller's copy would otherwise stay in memory for the whole run
         run.rewind(header.step)

@@ -34,7 +34,7 @@ def run(job: Pass, a: Tensor, b: Tensor) -> Tensor:
     if job.kind == "up":
         if dense:
             return (a.flatten(1) @ b.flatten(1)).view(shape)
-        if g.C <= 4 and (g.R, g.S, g.stride, g.pad) == (4, 4, 2, 1):
+        if g.C <= 4 and (g.R, g.S, g.stride, g.pad) in ((4, 4, 2, 1), (8, 8, 2, 3)):
             return _thin_up(a, b, g)
     elif job.kind == "down":
         if dense or (job.dtype == torch.bfloat16 and g.P * g.Q <= 16):

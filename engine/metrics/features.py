@@ -12,11 +12,12 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from ganforge.errors import UserError
+from ganforge.hub import WEIGHTS, download
 from ganforge.metrics.dino import class_token
 from ganforge.rendering import true_fp32
 from ganforge.runtime.plan import native_precision
 
-DINO, WEIGHTS = "facebook/dinov2-small", "model.safetensors"
+DINO = "facebook/dinov2-small"
 SMALL_SIDE, SIDE = 112, 224  # DINOv2's input. Enlarging a small picture further adds cost but no detail.
 
 
@@ -32,18 +33,6 @@ def as_colour(images: Tensor) -> Tensor:
     if images.shape[3] == 4:
         images = (255 - (255 - images[..., :3]) * (images[..., 3:] / 255)).round().byte()
     return images.expand(-1, -1, -1, 3).permute(0, 3, 1, 2)
-
-
-def _download() -> Path:
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return Path(hf_hub_download(DINO, WEIGHTS))
-    except Exception as error:  # the hub's HTTP client has errors of its own
-        raise UserError(
-            f"cannot download {DINO} ({type(error).__name__}). Without a network, copy its {WEIGHTS} "
-            "into a folder, and give that as --features"
-        ) from None
 
 
 def _dino(name: str, file: Path, size: tuple[int, int], device: torch.device) -> Network:
@@ -86,7 +75,7 @@ def network(features: str, size: tuple[int, int], device: torch.device) -> Netwo
     if features == "inception":
         return _inception(device)
     if features == "dinov2":
-        return _dino(DINO, _download(), size, device)
+        return _dino(DINO, download(DINO, "--features"), size, device)
     if not (file := Path(features, WEIGHTS).expanduser()).is_file():
         raise UserError(
             f"--features must be dinov2, inception or a folder with a {WEIGHTS}, not {features!r}"

@@ -21,25 +21,42 @@ SEED = 2**32 - 1
 
 class Score(NamedTuple):
     distance: float  # Frechet, between features of a random network; lower is better
-    variety: float  # the variance of those features over the real images'; near 0 is mode collapse
+    variety: float  # their variance within a class, over the real images'; near 0 is mode collapse
+
+
+def variance(features: Tensor, labels: Tensor) -> float:
+    """Pooled over the classes, so that one picture for each has none. With no two of a class, over all."""
+    classes, rows, counts = labels.unique(return_inverse=True, return_counts=True)
+    if len(classes) == len(labels):
+        return features.var(0).sum().item()
+    means = (
+        features.new_zeros(len(classes), features.shape[1]).index_add_(0, rows, features) / counts[:, None]
+    )
+    return (features - means[rows]).square().sum().item() / (len(labels) - len(classes))
 
 
 class Monitor:
     def __init__(self, batches: Batches, count: int | None, counts: list[int], flip: bool = False) -> None:
         """`count` is of the training images, or None for endless patches; `counts` of the model's classes."""
         self.device, (height, width, channels) = batches.images.device, batches.images.shape[1:]
-        self.count = min(max(PIXELS // (height * width), FEWEST), MOST)
-        self.labels = in_proportion(counts, self.count)
+        self.labels = in_proportion(counts, min(max(PIXELS // (height * width), FEWEST), MOST) // 2).repeat(2)
+        self.count = len(self.labels)
         self.filters = [
             torch.from_numpy(latents(SEED, range(b), a * 9)).view(b, a, 3, 3).to(self.device)
             / (4.5 * a) ** 0.5
             for a, b in itertools.pairwise((channels, *WIDTHS))
         ]
         count, length = max(2, min(count or 2 * MOST, 2 * self.count)), batch_length(width, height)
-        parts = (take(batches, first, min(length, count - first)) for first in range(0, count, length))
-        real = torch.cat([self.features(each) for part in parts for each in (part, part.flip(2))[: 1 + flip]])
+        features, labels = [], []
+        for first in range(0, count, length):
+            span = first, min(length, count - first)
+            part, classes = take(batches, *span), take(batches, *span, batches.labels).cpu() * bool(counts)
+            features += map(self.features, (part, part.flip(2))[: 1 + flip])
+            labels += [classes] * (1 + flip)
+        real = torch.cat(features)
         self.unit = real.std(0) + 0.01 * real.mean() + 1e-6
         self.real = Gaussian.of(real / self.unit)
+        self.variance = max(variance(real / self.unit, torch.cat(labels)), 1e-6)
 
     def features(self, images: Tensor) -> Tensor:
         """uint8 [N, H, W, C] -> the mean of every channel of every layer."""
@@ -52,5 +69,6 @@ class Monitor:
 
     def __call__(self, model: Model) -> Score:
         batches = model.render(latents(SEED, range(self.count), model.latent), self.labels)
-        fake = Gaussian.of(torch.cat([self.features(torch.from_numpy(b)) for b in batches]) / self.unit)
-        return Score(frechet(fake, self.real) / len(self.unit), fake.variance / max(self.real.variance, 1e-6))
+        fake = torch.cat([self.features(torch.from_numpy(b)) for b in batches]) / self.unit
+        variety = variance(fake, torch.from_numpy(self.labels)) / self.variance
+        return Score(frechet(Gaussian.of(fake), self.real) / len(self.unit), variety)

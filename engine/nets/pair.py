@@ -7,9 +7,13 @@ from torch.nn.utils.parametrize import register_parametrization
 
 from ganforge.config import Config
 from ganforge.nets import dcgan, resnet
+from ganforge.nets.aid import Aid
 from ganforge.nets.layers import ClassVectors, SpectralNorm
 
 PROJECTION = 63  # D's outputs that the class weighs; with the plain score they fill a tile of 64
+# G's class vectors start small. All images of a class pull its weights one way, while latents pull every way,
+# so vectors as long as a latent soon drown it, and G draws one picture for each class.
+CLASS_START = 0.03
 FAMILIES = {
     "dcgan": (dcgan.generator, dcgan.discriminator),
     "dcgan-3x3": (dcgan.generator, dcgan.discriminator_3x3),
@@ -28,7 +32,7 @@ class Generator(nn.Module):
         super().__init__()
         self.width, self.height = config.size
         self.blocks = FAMILIES[config.network][0](config, config.latent * (2 if classes else 1))
-        self.classes = ClassVectors(classes, config.latent, config.class_scale) if classes else None
+        self.classes = ClassVectors(classes, config.latent, CLASS_START) if classes else None
 
     def forward(self, latents: Tensor, labels: Tensor | None = None) -> Tensor:
         if self.classes:
@@ -44,23 +48,31 @@ class Discriminator(nn.Module):
     """images: [N, C, H, W] -> scores: [N]. `groups` and `twice` are those of `BlockChain`.
 
     With `classes`, the score gains the product of further outputs and the label's vector
-    (Miyato and Koyama 2018).
+    (Miyato and Koyama 2018). An `aided` call gives [N, 4]: its own score and the `Aid`'s three.
     """
 
     def __init__(self, config: Config, classes: int = 0) -> None:
         super().__init__()
-        self.blocks = FAMILIES[config.network][1](config, 1 + PROJECTION * bool(classes))
-        self.classes = ClassVectors(classes, PROJECTION, config.class_scale * PROJECTION**-0.5) if classes else None
+        outputs = 1 + PROJECTION * bool(classes)
+        self.blocks = FAMILIES[config.network][1](config, outputs)
+        self.aid = None if config.aid == "none" else Aid(config, outputs)
+        self.classes = ClassVectors(classes, PROJECTION, PROJECTION**-0.5) if classes else None
         if config.d_norm == "spectral":
             for conv in [layer for layer in self.modules() if isinstance(layer, nn.Conv2d)]:
-                register_parametrization(conv, "weight", SpectralNorm(conv.weight))
+                if list(conv.parameters()):
+                    register_parametrization(conv, "weight", SpectralNorm(conv.weight))
         self.bounded = config.d_norm == "spectral"
 
     def forward(
-        self, images: Tensor, labels: Tensor | None = None, groups: int = 1, twice: bool = False
-    ) -> Tensor:
-        out = self.blocks(images, groups, twice).flatten(1)
+        self, images: Tensor, labels: Tensor | None = None, groups: int = 1, twice: bool = False,
+        aided: bool = False,
+    ) -> Tensor:  # fmt: skip
+        out = self.blocks(images, groups, twice).flatten(2)  # [N, outputs, scores]
+        if aided and self.aid:
+            out = torch.cat([out, self.aid(images, groups)], 2)
         if not self.classes:
-            return out.flatten()
-        vectors = self.classes(labels)
-        return out[:, 0] + (out[:, 1:] * (F.normalize(vectors) if self.bounded else vectors)).sum(1)
+            return out.squeeze(1, 2)
+        vectors = self.classes(labels)[..., None]
+        return (
+            out[:, 0] + (out[:, 1:] * (F.normalize(vectors) if self.bounded else vectors)).sum(1)
+        ).squeeze(1)

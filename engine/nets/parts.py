@@ -1,9 +1,10 @@
 """What the families are assembled from. Every part is called as `BlockChain` is."""
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ganforge.config import Config
-from ganforge.kernels import ConvBlock
+from ganforge.kernels import BlockChain, ConvBlock
 
 SLOPE = 0.2
 
@@ -47,6 +48,16 @@ class Stack(nn.Sequential):
         for part in self:
             input = part(input, groups, twice)
         return input
+
+
+class Residual(nn.Module):
+    def __init__(self, main: BlockChain, skip: ConvBlock | None, slope: float) -> None:
+        super().__init__()
+        self.main, self.skip, self.slope = main, skip, slope
+
+    def forward(self, x: Tensor, groups: int = 1, twice: bool = False) -> Tensor:
+        skipped = x if self.skip is None else self.skip(x, groups, twice)
+        return F.leaky_relu_(self.main(x, groups, twice) + skipped, self.slope)
 
 
 def initialised(net: nn.Module, glorot: bool = False) -> nn.Module:

@@ -6,34 +6,26 @@ takes 4/9 of the arithmetic, and the enlarged map is never stored.
 
 from itertools import pairwise
 
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
 from ganforge.config import Config
 from ganforge.kernels import BlockChain, ConvBlock, ConvTransposeBNReLU
 from ganforge.nets.layers import Smooth
-from ganforge.nets.parts import SLOPE, Stack, halved, initialised, judging, widths
-
-
-class Residual(nn.Module):
-    def __init__(self, main: BlockChain, skip: nn.Conv2d | nn.ConvTranspose2d, slope: float) -> None:
-        super().__init__()
-        self.main, self.skip, self.slope = main, ConvBlock(skip), slope
-
-    def forward(self, x: Tensor, groups: int = 1, twice: bool = False) -> Tensor:
-        return F.leaky_relu(self.main(x, groups, twice) + self.skip(x, groups, twice), self.slope)
+from ganforge.nets.parts import SLOPE, Residual, Stack, halved, initialised, judging, widths
 
 
 def _doubling(a: int, b: int) -> Residual:
     first = Smooth(1).fit(ConvTransposeBNReLU(a, b))  # nearest upsampling, then k3
     second = ConvBlock(nn.Conv2d(b, b, 3, 1, 1, bias=False), nn.BatchNorm2d(b))
-    return Residual(BlockChain(first, second), nn.ConvTranspose2d(a, b, 1, 2, 0, 1, bias=False), 0.0)
+    return Residual(
+        BlockChain(first, second), ConvBlock(nn.ConvTranspose2d(a, b, 1, 2, 0, 1, bias=False)), 0.0
+    )
 
 
 def _halving(config: Config, a: int, b: int) -> Residual:
     second = Smooth(4).fit(judging(config, a, b, 4, 2, 1, linear=True))  # k3, then the mean of 2x2
     main = BlockChain(judging(config, a, a, 3, 1, 1), second)
-    return Residual(main, nn.Conv2d(a, b, 2, 2, bias=False), SLOPE)
+    return Residual(main, ConvBlock(nn.Conv2d(a, b, 2, 2, bias=False)), SLOPE)
 
 
 def generator(config: Config, inputs: int) -> nn.Module:

@@ -32,7 +32,7 @@ class Optimizer:
         with torch.no_grad():
             torch._foreach_copy_(views(self.flat[0], self.weights), self.weights)
             self.flat[3:] = self.flat[0]
-        for weight in self.weights:
+        for weight in (*self.weights, *net.buffers()):
             if weight.dim() > 1:
                 weight.data = weight.data.to(dtype)
         start = {"updates": 0.0, "lr": lr} | (
@@ -44,7 +44,7 @@ class Optimizer:
         """Adds a loss's gradients to the next update. Only those that lead to these weights are computed."""
         scale = self.scalars.get("scale")
         grads = torch.autograd.grad(
-            loss if scale is None else loss * scale, self.weights, retain_graph=retain
+            loss if scale is None else loss * scale, self.weights, retain_graph=retain, materialize_grads=True
         )
         summed = (total.to(self.flat.dtype) + grad for total, grad in zip(self.grads, grads, strict=True))
         self.grads = list(summed if self.grads else grads)

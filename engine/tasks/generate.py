@@ -29,6 +29,7 @@ class Variant(NamedTuple):
 
     penalise: bool = False
     update_g: bool = True
+    aided: bool = False
 
 
 class Seen(NamedTuple):
@@ -83,11 +84,14 @@ class Generate:
     def variant(self, step: int) -> Variant:
         config = self.config
         penalise = config.penalty != "none" and step % config.penalty_every == 0
-        return Variant(penalise, (step + 1) % config.d_updates == 0)
+        aided = config.aid != "none" and step * config.batch >= config.aid_after_images
+        return Variant(penalise, (step + 1) % config.d_updates == 0, aided)
 
     def variants(self) -> list[Variant]:
+        config = self.config
+        period = range(math.lcm(config.penalty_every, config.d_updates))
         return sorted(
-            set(map(self.variant, range(math.lcm(self.config.penalty_every, self.config.d_updates))))
+            {self.variant(start + step) for start in (0, config.aid_after_images) for step in period}
         )
 
     def draw(self, rng: torch.Generator) -> None:
@@ -104,7 +108,7 @@ class Generate:
         if self.config.penalty == "gp":
             self.mix.uniform_(generator=rng)
 
-    def step(self, penalise: bool = False, update_g: bool = True) -> None:
+    def step(self, penalise: bool = False, update_g: bool = True, aided: bool = False) -> None:
         """Fixed shapes, no random numbers and no host reads: it runs eagerly, compiled or captured."""
         config, (g, d) = self.config, (self.optimizers[net] for net in "gd")
         together = update_g and config.simultaneous
@@ -114,7 +118,7 @@ class Generate:
         for part in self.parts:
             with torch.set_grad_enabled(keep or together):
                 seen = self._seen(part, 0)
-            shown += self._teach_d(seen, penalise, together)
+            shown += self._teach_d(seen, penalise, together, aided)
             kept = seen if keep else None
         d.update()
 
@@ -122,7 +126,7 @@ class Generate:
             if update or not together:
                 with d.frozen():
                     batches = [kept] if kept and not update else (self._seen(p, update) for p in self.parts)
-                    shown[1] = sum(map(self._teach_g, batches))
+                    shown[1] = sum(self._teach_g(seen, aided) for seen in batches)
             g.update()
 
         if not update_g:
@@ -130,15 +134,16 @@ class Generate:
         self.metrics.copy_(shown)
         self.steps += 1
 
-    def _teach_d(self, seen: Seen, penalise: bool, together: bool) -> Tensor:
+    def _teach_d(self, seen: Seen, penalise: bool, together: bool, aided: bool) -> Tensor:
         """Adds D's gradients, and G's too if they go `together`. Returns this part's share of `METRICS`."""
         (real, fake, labels, part), config, loss = seen, self.config, self.loss
+        judge = partial(self._scores, aided=aided)
         with parametrize.cached():  # one spectral norm for all of an update's passes
             if together:  # two calls, so that G's gradient does not cross the real half
-                scores = torch.cat([self._scores(real, labels), on_fake := self._scores(fake, labels)])
+                scores = torch.cat([judge(real, labels), on_fake := judge(fake, labels)])
             else:
                 both = torch.cat([real, fake.detach()])
-                scores = self._scores(both, None if labels is None else labels.repeat(2), groups=2)
+                scores = judge(both, None if labels is None else labels.repeat(2), groups=2)
             flipped = None if self.flipped is None else self.flipped[part]
             total = loss_d = loss.of_d(scores[: len(real)], scores[len(real) :], flipped)
             if penalise:
@@ -153,11 +158,11 @@ class Generate:
         with torch.no_grad():
             return share * torch.stack([loss_d, loss_g, *loss.chance(scores).view(2, -1).mean(1)])
 
-    def _teach_g(self, seen: Seen) -> Tensor:
+    def _teach_g(self, seen: Seen, aided: bool) -> Tensor:
         """Adds G's gradients, and returns this part's share of its loss."""
-        real, fake, labels, _ = seen
+        (real, fake, labels, _), judge = seen, partial(self._scores, aided=aided)
         with parametrize.cached():
-            loss_g = self.loss.of_g(self._scores(fake, labels), partial(self._scores, real, labels))
+            loss_g = self.loss.of_g(judge(fake, labels), partial(judge, real, labels))
         self.optimizers["g"].add(loss_g := len(real) / self.config.batch * loss_g)
         return loss_g.detach()
 
@@ -175,8 +180,8 @@ class Generate:
 
         return Seen(changed((real / 127.5 - 1).to(self.dtype), 0), changed(fake, 1 + update), labels, part)
 
-    def _scores(self, images: Tensor, labels: Tensor | None, groups: int = 1, twice: bool = False) -> Tensor:
-        return self.d(images.permute(0, 3, 1, 2), labels, groups, twice).to(self.metrics.dtype)
+    def _scores(self, images: Tensor, labels: Tensor | None, **how: int) -> Tensor:
+        return self.d(images.permute(0, 3, 1, 2), labels, **how).to(self.metrics.dtype)
 
     def tensors(self) -> dict[str, Tensor]:
         """Everything that `step` changes, by name, live."""

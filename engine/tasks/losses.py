@@ -19,7 +19,8 @@ class Loss(NamedTuple):
     paired: bool = False  # each score counts relative to its partner's in the other half of the batch
 
     def of_d(self, real: Tensor, fake: Tensor, flipped: Tensor | None = None) -> Tensor:
-        """`flipped` marks the real images that are labelled as generated."""
+        """`flipped` marks the real images that are called generated. An image may have several scores."""
+        flipped = flipped[:, None] if flipped is not None and real.dim() == 2 else flipped
         if flipped is not None and self.relative:  # the partner flips too, or D would gain by an offset
             real, fake = torch.where(flipped, fake, real), torch.where(flipped, real, fake)
         if self.paired:
@@ -43,7 +44,7 @@ def _from_one(score: Tensor) -> Tensor:
 
 
 def _among(scores: Tensor) -> Tensor:
-    return (scores - scores.mean()).sigmoid()
+    return (scores - scores.mean(0)).sigmoid()
 
 
 LOSSES = {

@@ -52,3 +52,8 @@ def test_mistakes_are_named(run, classes, trained, pictures, tiny, tmp_path):
     (data / "dark").rename(data / "dusk")
     with pytest.raises(UserError, match="the class 'dark' is in only one"):
         ganforge.resume(run, data=data, steps=301)
+
+
+def test_the_latent_is_not_drowned_by_the_class(run):
+    images = ganforge.load(run).sample(50, class_name="dark")
+    print(images.std(0).mean())

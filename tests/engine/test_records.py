@@ -124,3 +124,18 @@ def test_a_run_that_ends_without_variety_says_so(scores, pictures, tiny, tmp_pat
 def test_reviews_change_no_training_state(trained, pictures, tiny, tmp_path):
     run = ganforge.train(pictures, tmp_path, steps=20, checkpoint_every_steps=1, **tiny)
     torch.testing.assert_close(Run(run).load()[1], Run(trained).load()[1], rtol=0, atol=0)
+
+
+def test_one_picture_for_each_class_has_no_variety():
+    labels, rng = torch.arange(64) % 2, torch.Generator().manual_seed(0)
+    images = (torch.randint(100, (64, 1, 1, 1), generator=rng) + 150 * labels[:, None, None, None]).byte()
+    monitor = Monitor(ResidentBatches(images.expand(-1, 8, 8, 1), 8, 0, labels), 64, [32, 32])
+
+    def variety(spread):
+        def draw(noise, labels):
+            levels = 150 * labels + np.clip(50 + spread * noise[:, 0], 0, 100)
+            return np.tile(levels.astype(np.uint8)[:, None, None, None], (1, 8, 8, 1))
+
+        return monitor(Model(draw, 1, (8, 8), 1, 0, "", ("a", "b"))).variety
+
+    assert variety(0) < 0.01 and variety(30) == pytest.approx(1, abs=0.3)

@@ -18,7 +18,7 @@ def test_every_form_matches_float64(seed, dtype):
         w,
         c,
         k,
-        *pick([(4, 4, 2, 1), (4, 4, 2, 1), (h, w, 1, 0), (3, 3, 1, 1), (5, 5, 2, 2), (1, 1, 2, 0)]),
+        *pick([(4, 4, 2, 1), (8, 8, 2, 3), (h, w, 1, 0), (3, 3, 1, 1), (5, 5, 2, 2), (1, 1, 2, 0)]),
     )
     for kind in ("down", "up", "weight"):
         job = Pass(kind, g, pick([1, 3]), dtype)

@@ -24,6 +24,7 @@ OPTIONS = {
     "wgan": {"loss": "wasserstein", "penalty": "gp", "d_norm": "batch"},
     "dcgan-5x5": {"accumulate": 2, "conditional": True},
     "dcgan-3x3": {},
+    "defects": {"label_flip": 0.2},
     "resnet-wgan": {"clip": 0.5},
 }
 
