@@ -3,6 +3,9 @@
 import itertools
 import os
 import re
+import sys
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 from ganforge.errors import UserError
@@ -35,7 +38,13 @@ def make_way(*paths: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
 
 
-def folder_name(text: str) -> str:
-    """`text` as one visible part of a path. What could not be that is percent-encoded."""
-    unsafe = r'[<>:"/\\|?*\x00-\x1f]|^\.|[. ]$' if os.name == "nt" else r"[/\x00]|^\."
-    return re.sub(unsafe, lambda found: f"%{ord(found[0]):02X}", text)
+def folder_names(texts: Sequence[str]) -> list[str]:
+    """Each text as one visible part of a path. What could not be that is percent-encoded."""
+    unsafe = r'[<>:"/\\|?*\x00-\x1f]|^\.|[. ]$' if sys.platform == "win32" else r"[/\x00]|^\."
+    alike = Counter(text.lower() for text in texts if sys.platform != "linux")  # one folder to the others
+
+    def name(text: str) -> str:
+        odd = (each for each in text if each.isupper() and alike[text.lower()] > 1)
+        return re.sub("|".join([unsafe, *odd]), lambda found: f"%{ord(found[0]):02X}", text)
+
+    return list(map(name, texts))

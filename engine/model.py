@@ -12,7 +12,7 @@ import numpy as np
 
 from ganforge.errors import UserError
 from ganforge.export.latents import LIMIT, latents
-from ganforge.files import folder_name, make_way, write_atomic
+from ganforge.files import folder_names, make_way, write_atomic
 from ganforge.parsing import nearest
 from ganforge.pictures import gif, png, sheet
 
@@ -71,7 +71,7 @@ class Model:
             paths = [out if out.suffix.lower() == ".png" else out / f"seed{seed}-grid.png"]
         else:
             digits = max(6, len(str(count - 1)))
-            folders = [out / folder_name(name) for name in self.classes] if by_class else [out]
+            folders = [out / name for name in folder_names(self.classes)] if by_class else [out]
             places = enumerate(self._labels(class_name)(np.arange(count)) * by_class)
             paths = [folders[label] / f"seed{seed}-{index:0{digits}d}.png" for index, label in places]
         make_way(*paths)

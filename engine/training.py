@@ -54,8 +54,11 @@ def train(
             say(f"Starting from the networks and weights of {parent.run.path}, step {parent.header.step:,}")
         config, aid = (config, {}) if parent else _aid(config, "aid" in settings)
         with closing(_open(data, config, chosen, run)) as dataset:
-            conditional = bool(dataset.classes) if config.conditional == "auto" else config.conditional
-            config = replace(config, size=dataset.size, channels=dataset.channels, conditional=conditional)
+            config = replace(
+                config, size=dataset.size, channels=dataset.channels, background=dataset.background
+            )
+            if config.conditional == "auto":
+                config = replace(config, conditional=bool(dataset.classes))
             header = Header(config, str(recipe), source, dataset.fingerprint, dataset.count, device == "cpu")
             _fit(run, replace(header, classes=_classes(config, dataset)), dataset, zero, parent or aid)
     return run.path

@@ -29,7 +29,7 @@ class Parent:
                 raise UserError(f"{key} cannot change with --from: {self.run.path} has {key} = {value}")
         before = self.header.config
         if "aid_after_images" not in asked:  # what the parent has seen counts
-            own["aid_after_images"] = max(config.aid_after_images - self.header.step * before.batch, 0)
+            own["aid_after_images"] = max(before.aid_after_images - self.header.step * before.batch, 0)
         return config.updated(own)
 
     def weights(self, fresh: "dict[str, Tensor]", classes: tuple[str, ...]) -> "dict[str, Tensor]":

@@ -4,12 +4,17 @@ import unicodedata
 from collections import Counter
 
 import numpy as np
+from PIL import Image
 
 from ganforge.errors import UserError
 from ganforge.export.latents import latents
 from ganforge.model import GRID_PIXELS, Model, check_draw
 
 WANDER = 0.3  # radians from the hand's latent, for a character's second and later appearances
+# Training enlarges every mark to fill its cell. These go back to a third of it: (down, across), in thirds.
+MARKS = dict.fromkeys(",.\u3001\u3002\uff0c\uff0e", (2, 0)) | dict.fromkeys(
+    "'\"\u2018\u2019\u201c\u201d", (0, 1)
+)
 
 
 def _characters(text: str, classes: tuple[str, ...]) -> list[list[str]]:
@@ -59,5 +64,10 @@ def page(model: Model, text: str, seed: int = 0, truncation: float = 1.0) -> np.
     cells = np.empty((len(lines), height, columns, width, model.channels), np.uint8)
     cells[:] = np.median(glyphs[:, 0], (0, 1))  # the paper, from along their top edges
     for (y, x), glyph in zip(places, glyphs, strict=True):
-        cells[y, :, x] = glyph
+        cell = cells[y, :, x]
+        if place := MARKS.get(lines[y][x]):
+            h, w = height // 3, width // 3
+            cell = cell[place[0] * h :][:h, place[1] * w :][:, :w]
+            glyph = np.dstack([Image.fromarray(each).resize((w, h)) for each in glyph.transpose(2, 0, 1)])
+        cell[:] = glyph
     return cells.reshape(len(lines) * height, columns * width, -1)

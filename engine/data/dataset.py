@@ -73,7 +73,11 @@ class Dataset:
         self._source, self._device, self._say = source, device, say
         self._workers, self._open = settings.workers or cpu_count(), ExitStack()
         self._look, image_bytes = probe(source, settings)
-        self.size, self.channels = self._look.size, self._look.channels
+        self.size, self.channels, self.background = (
+            self._look.size,
+            self._look.channels,
+            self._look.background,
+        )
         self.loader, told = choose_loader(source, len(source.names) * image_bytes, settings, device)
         self._host_budget = memory_budget(settings, torch.device("cpu"))
         self._pixels: Pixels | None = None

@@ -25,10 +25,8 @@ class Score(NamedTuple):
 
 
 def variance(features: Tensor, labels: Tensor) -> float:
-    """Pooled over the classes, so that one picture for each has none. With no two of a class, over all."""
+    """Pooled over the classes, so that one picture for each has none."""
     classes, rows, counts = labels.unique(return_inverse=True, return_counts=True)
-    if len(classes) == len(labels):
-        return features.var(0).sum().item()
     means = (
         features.new_zeros(len(classes), features.shape[1]).index_add_(0, rows, features) / counts[:, None]
     )
@@ -56,7 +54,9 @@ class Monitor:
         real = torch.cat(features)
         self.unit = real.std(0) + 0.01 * real.mean() + 1e-6
         self.real = Gaussian.of(real / self.unit)
-        self.variance = max(variance(real / self.unit, torch.cat(labels)), 1e-6)
+        classes = torch.cat(labels)
+        self.by_class = len(classes.unique()) < len(classes)  # one image of each shows no variance within it
+        self.variance = max(variance(real / self.unit, classes * self.by_class), 1e-6)
 
     def features(self, images: Tensor) -> Tensor:
         """uint8 [N, H, W, C] -> the mean of every channel of every layer."""
@@ -70,5 +70,5 @@ class Monitor:
     def __call__(self, model: Model) -> Score:
         batches = model.render(latents(SEED, range(self.count), model.latent), self.labels)
         fake = torch.cat([self.features(torch.from_numpy(b)) for b in batches]) / self.unit
-        variety = variance(fake, torch.from_numpy(self.labels)) / self.variance
+        variety = variance(fake, torch.from_numpy(self.labels) * self.by_class) / self.variance
         return Score(frechet(Gaussian.of(fake), self.real) / len(self.unit), variety)

@@ -44,7 +44,8 @@ def probe(task: Generate, run: Callable[[], object]) -> dict[str, Tensor]:
     run()
     # After one update, Adam's first moment is the gradient times a constant.
     found = {f"gradients of {net.upper()}": each.flat[1].clone() for net, each in task.optimizers.items()}
-    return found | {"losses": task.metrics.clone(), "update": (task.optimizers["g"].flat[0] - before).norm()}
+    update = "gradients of G, as applied" if task.config.optimizer == "sgd" else "update"
+    return found | {"losses": task.metrics.clone(), update: (task.optimizers["g"].flat[0] - before).norm()}
 
 
 def verify(found: dict[str, Tensor], plain: dict[str, Tensor]) -> None:

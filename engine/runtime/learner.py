@@ -47,7 +47,7 @@ class Learner:
             except UserError:  # from the data
                 raise
             except torch.OutOfMemoryError:
-                cure = f"--set accumulate={2 * config.passes()} splits the batch; or lower --batch or --size"
+                cure = f"train with --set accumulate={2 * config.passes()}, or a lower --batch or --size"
                 raise UserError(f"the device ran out of memory: {cure}") from None
             except Exception as fault:
                 self.plan = self._retreat(fault)

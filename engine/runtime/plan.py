@@ -129,7 +129,9 @@ def choose_plan(config: Config, device: torch.device, steps: int | None, seconds
         "kernels=triton", config.kernels == "triton", wanted, kernels_obstacle(device, precision)
     )
     wanted = cuda and long and config.compile == "auto"
-    compiled = available("compile=true", config.compile is True, wanted, compile_obstacle(device))
+    atomic = cuda and config.deterministic and config.aid != "none"  # as Inductor pools the aid's gradient
+    why_not = "with an aid it is not deterministic" if atomic else compile_obstacle(device)
+    compiled = available("compile=true", config.compile is True, wanted, why_not)
     threads = config.threads or usable_cores()
     kernels: Kernels = "triton" if fused else "torch" if cuda or config.kernels == "torch" else "cpu"
     return Plan(

@@ -6,6 +6,7 @@ from PIL import Image
 
 import ganforge
 from ganforge import UserError
+from ganforge.run import Run
 
 LEVELS = {"dark": 40, "花": 215}
 
@@ -23,8 +24,8 @@ def classes(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def run(classes, tiny, tmp_path_factory):
-    settings = tiny | {"size": 16, "width": 16, "batch": 16, "augment": ()}
-    return ganforge.train(classes, tmp_path_factory.mktemp("run"), conditional=True, steps=300, **settings)
+    settings = tiny | {"size": 16, "width": 16, "batch": 16, "augment": (), "lr_g": 1e-3, "lr_d": 1e-3}
+    return ganforge.train(classes, tmp_path_factory.mktemp("run"), conditional=True, steps=600, **settings)
 
 
 def test_each_class_is_learned_and_exported(run):
@@ -51,9 +52,10 @@ def test_mistakes_are_named(run, classes, trained, pictures, tiny, tmp_path):
     data = shutil.copytree(classes, tmp_path / "data")
     (data / "dark").rename(data / "dusk")
     with pytest.raises(UserError, match="the class 'dark' is in only one"):
-        ganforge.resume(run, data=data, steps=301)
+        ganforge.resume(run, data=data, steps=601)
 
 
 def test_the_latent_is_not_drowned_by_the_class(run):
-    images = ganforge.load(run).sample(50, class_name="dark")
-    print(images.std(0).mean())
+    weights = Run(run).load("last", "model.")[1]
+    of_latent, of_class = weights["blocks.0.0.weight"].flatten(1).chunk(2)
+    assert (weights["classes.weight"] @ of_class).var(0).sum() < of_latent.square().sum()

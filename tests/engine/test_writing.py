@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 import ganforge
 from ganforge import UserError
 from ganforge.cli import app
-from ganforge.files import folder_name
+from ganforge.files import folder_names
 
 CHARACTERS = "永三千/.,"
 
@@ -55,7 +55,9 @@ def test_lines_spaces_repeats_and_text_as_it_is_typed(file, tmp_path):
     assert page.shape[:2] == (2, 4) and np.ptp([first[1], *second[1:]]) == 0
     other_hand = cells(ganforge.write(file, "三", tmp_path / "b.png", seed=1))[0, 0]
     assert 0 < np.abs(first[2] - first[0]).mean() < np.abs(other_hand - first[0]).mean()
-    np.testing.assert_allclose(first[3], ganforge.load(file).sample(1, class_name=",")[0, ..., 0], atol=1)
+    comma = Image.fromarray(ganforge.load(file).sample(1, class_name=",")[0, ..., 0]).resize((5, 4))
+    np.testing.assert_allclose(first[3, 8:, :5], comma, atol=1)
+    assert np.ptp(first[3, :8]) == 0
 
 
 def test_mistakes_are_named_and_write_nothing(file, exported, tmp_path):
@@ -78,7 +80,7 @@ def test_class_folders_are_a_training_set_and_stay_inside_out(file, exported, tm
     paths = ganforge.sample(file, 2, out, by_class=True)
     assert ganforge.inspect(out).classes == dict.fromkeys(["%2E", "%2F", ",", "三", "千", "永"], 2)
     np.testing.assert_array_equal([Image.open(path) for path in paths], model.sample(12)[..., 0])
-    assert [path.parent.name for path in paths[:6]] == list(map(folder_name, model.classes))
+    assert [path.parent.name for path in paths[:6]] == folder_names(model.classes)
     more = ganforge.sample(file, 3, out, seed=1, by_class=True, class_name="永")
     assert [path.parent for path in more] == [out / "永"] * 3
     for source, options, message in (
@@ -90,8 +92,11 @@ def test_class_folders_are_a_training_set_and_stay_inside_out(file, exported, tm
             ganforge.sample(source, 2, out, by_class=True, **options)
 
 
-def test_folder_names_stay_text():
-    assert list(map(folder_name, ["../x", "=1+1", "50% a.b"])) == ["%2E.%2Fx", "=1+1", "50% a.b"]
+def test_folder_names_stay_text_and_apart(monkeypatch):
+    names = ["../x", "=1+1", "50% A.b", "A", "a", "?"]
+    assert folder_names(names) == ["%2E.%2Fx", *names[1:]]
+    monkeypatch.setattr("sys.platform", "win32")
+    assert folder_names(names)[2:] == ["50% A.b", "%41", "a", "%3F"]
 
 
 def test_eval_fits_the_real_images_alike_for_a_run_and_its_file(run, file, data, small_dino, tmp_path):

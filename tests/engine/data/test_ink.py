@@ -5,6 +5,7 @@ import pytest
 from PIL import Image, ImageDraw, ImageOps
 
 import ganforge
+from ganforge import UserError
 from ganforge.data.pictures import Look, decode
 
 LOOK = Look((50, 50), 1, "ink", "smooth", 255, "auto")
@@ -43,7 +44,7 @@ def test_place_scale_polarity_contrast_grain_and_a_speck_change_nothing(seed):
 
 
 @pytest.mark.parametrize("paper", [0, 255])
-@pytest.mark.parametrize(("shape", "hole"), [((6, 60), 0), ((40, 40), 22), ((1, 1), 0)])
+@pytest.mark.parametrize(("shape", "hole"), [((6, 60), 0), ((40, 40), 22), ((1, 9), 0)])
 def test_a_tight_crop_of_a_bar_or_a_box_keeps_its_polarity(shape, hole, paper):
     levels = np.full(shape, 255 - paper, np.uint8)
     levels[9 : 9 + hole, 9 : 9 + hole] = levels[1:2, 0] = paper
@@ -67,6 +68,20 @@ def test_a_set_takes_the_paper_of_most_of_its_images_and_names_a_blank(paper, tm
     for name in "012":
         picture = np.asarray(Image.open(tmp_path / "out" / f"{name}.jpg.png")).astype(int)
         assert np.abs(picture - np.abs(255 - paper - seen(letter()))).mean() < 3
+
+
+def test_pencil_survives_a_darker_speck_and_uneven_light():
+    levels = np.asarray(letter(paper=235, ink=165)).astype(float)
+    levels[90:92, 100:102] = 0
+    for shade in (0, np.linspace(0, 70, 120)):
+        assert np.abs(seen((levels - shade).clip(0).astype(np.uint8)) - seen(letter())).mean() < 6
+
+
+@pytest.mark.parametrize(("level", "grain", "shade"), [(240, 3, 0), (0, 0, 0), (240, 1, 60)])
+def test_an_empty_cell_is_blank(level, grain, shade):
+    levels = np.random.default_rng(0).normal(level - np.linspace(0, shade, 100), grain, (100, 100))
+    with pytest.raises(UserError, match="blank"):
+        seen(levels.astype(np.uint8))
 
 
 def test_soft_resampling_blurs_and_keeps_the_ink():
