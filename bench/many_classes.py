@@ -45,7 +45,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="written unless it exists")
     parser.add_argument("--fonts", type=Path, nargs="+", required=True)
-    parser.add_argument("--writers", type=int, default=12)
+    parser.add_argument("--writers", type=int, default=6)
     options, device = parser.parse_args(), choose_device(None)
     if not options.folder.exists():
         write_set(options.folder, options.fonts, options.writers)

@@ -81,4 +81,9 @@ def test_adam(benchmark: Any, case: str, kernels: str) -> None:
     else:  # which also writes the 16-bit weights
         ours = Optimizer(net, 2e-4, (0.5, 0.999), DTYPE, kernels == "triton")
         grads = [torch.randn_like(weight) for weight in ours.weights]
-        measure(benchmark, lambda: ours.update(grads))
+
+        def update() -> None:
+            ours.grads = grads
+            ours.update()
+
+        measure(benchmark, update)

@@ -22,7 +22,7 @@ def sheet(images: np.ndarray) -> np.ndarray:
     return rows.reshape(down * (height + GAP), across * (width + GAP), channels)[:-GAP, :-GAP]
 
 
-def _image(pixels: np.ndarray) -> Image.Image:
+def as_image(pixels: np.ndarray) -> Image.Image:
     return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
 
 
@@ -32,15 +32,15 @@ def opaque(image: Image.Image) -> Image.Image:
 
 
 def png(image: np.ndarray) -> bytes:
-    _image(image).save(buffer := io.BytesIO(), "PNG")
+    as_image(image).save(buffer := io.BytesIO(), "PNG")
     return buffer.getvalue()
 
 
 def _paletted(frame: np.ndarray) -> Image.Image:
     """Choosing the palette from every pixel would take twenty times as long as drawing them."""
     if frame.shape[-1] == 1:
-        return _image(frame)
-    image = opaque(_image(frame))
+        return as_image(frame)
+    image = opaque(as_image(frame))
     palette = image.resize((64, 64), Image.Resampling.NEAREST).quantize()
     return image.quantize(palette=palette, dither=Image.Dither.NONE)
 

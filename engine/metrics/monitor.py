@@ -45,7 +45,7 @@ class Monitor:
             for a, b in itertools.pairwise((channels, *WIDTHS))
         ]
         count, length = max(2, min(count or 2 * MOST, 2 * self.count)), batch_length(width, height)
-        features, labels = [], []
+        features, labels = list[Tensor](), list[Tensor]()
         for first in range(0, count, length):
             span = first, min(length, count - first)
             part, classes = take(batches, *span), take(batches, *span, batches.labels).cpu() * bool(counts)

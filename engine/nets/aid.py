@@ -103,7 +103,7 @@ def _folded(weights: dict[str, Tensor]) -> dict[str, Tensor]:
             }
             if stage and not block:
                 sources[f"{ours}.skip"] = f"{theirs}.downsample.0", f"{theirs}.downsample.1"
-    folded = {}
+    folded: dict[str, Tensor] = {}
     for name, (conv, norm) in sources.items():
         gain = weights[f"{norm}.weight"] * (weights[f"{norm}.running_var"] + 1e-5).rsqrt()
         weight = weights[f"{conv}.weight"] * gain[:, None, None, None]

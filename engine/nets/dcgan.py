@@ -13,15 +13,15 @@ from ganforge.nets.parts import Stack, halved, initialised, judging, widths
 def generator(config: Config, inputs: int) -> nn.Module:
     """Radford's, as in pytorch/examples."""
     sizes = widths(config)[::-1]
-    blocks = BlockChain(
+    blocks = [
         ConvTransposeBNReLU(inputs, sizes[0], halved(config, len(sizes), up=True), 1, 0),
         *(ConvTransposeBNReLU(a, b) for a, b in pairwise(sizes)),
         ConvBlock(nn.ConvTranspose2d(sizes[-1], config.channels, 4, 2, 1, bias=False), nn.Tanh()),
-    )
-    initialised(blocks)
-    for block in list(blocks)[1:] if config.smooth else ():
+    ]
+    chain = initialised(BlockChain(*blocks))
+    for block in blocks[1:] if config.smooth else ():
         Smooth().fit(block)
-    return blocks
+    return chain
 
 
 def _discriminator(config: Config, sizes: list[int], k: int, outputs: int, stem: bool = False) -> nn.Module:

@@ -56,8 +56,8 @@ class Residual(nn.Module):
         self.main, self.skip, self.slope = main, skip, slope
 
     def forward(self, x: Tensor, groups: int = 1, twice: bool = False) -> Tensor:
-        skipped = x if self.skip is None else self.skip(x, groups, twice)
-        return F.leaky_relu_(self.main(x, groups, twice) + skipped, self.slope)
+        out = self.main(x, groups, twice) + (x if self.skip is None else self.skip(x, groups, twice))
+        return F.leaky_relu_(out, self.slope)
 
 
 def initialised(net: nn.Module, glorot: bool = False) -> nn.Module:

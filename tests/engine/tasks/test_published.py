@@ -10,6 +10,7 @@ from torch import nn
 from bench import workload
 from ganforge import recipe
 from ganforge.nets.pair import Discriminator, Generator
+from ganforge.runtime.optimizer import Optimizer
 
 
 def layers(net, x):
@@ -119,7 +120,7 @@ def test_the_residual_blocks_k4_layers_are_k3_ones_with_upsampling_or_pooling(fl
 
 def begun(name, dtype, **changes):
     """A small task with its first draws, plain copies of its networks, and its real images [N, C, H, W]."""
-    config = workload.of_recipe(name, **{"size": 16, "width": 4, "batch": 8} | changes)
+    config = workload.of_recipe(name, **{"size": 16, "width": 4, "batch": 8, "gradient_cap": 0} | changes)
     task, plain = (workload.task(config, "cpu", dtype, kernels) for kernels in ("cpu", "torch"))
     task.draw(torch.Generator().manual_seed(0))
     real = task.batches.images[task.batches.order[0]]
@@ -184,3 +185,15 @@ def test_the_wgan_takes_sgd_steps_on_the_whole_batch_under_either_constraint(con
     descend(torch.optim.SGD(g.parameters(), 1e-3), loss_g := -d(fake).mean()).step()
     assert_stepped_to(task, g, d)
     torch.testing.assert_close(task.metrics[1], loss_g)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_only_a_gradient_over_the_cap_is_shortened(dtype):
+    for length, moved in ((3, 3), (40, 5)):
+        layer = nn.Linear(4, 1, bias=False)
+        optimizer = Optimizer(layer, 1.0, (0.0, None), dtype, False, cap=5)
+        optimizer.scalars.get("scale", torch.ones(())).fill_(8)
+        before = optimizer.flat[0].clone()
+        optimizer.add(layer.weight.float().sum() * length / 2)
+        optimizer.update()
+        assert (optimizer.flat[0] - before).norm().item() == pytest.approx(moved, rel=1e-4)
