@@ -6,7 +6,6 @@ Alone, or from the first step, they leave it grey and repetitive.
 
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -23,25 +22,8 @@ from ganforge.nets.parts import Residual, Stack, halved, initialised, judging
 RESNET = "timm/resnet18.a1_in1k"
 STAGES = (64, 128, 256)  # channels, at 1/4, 1/8 and 1/16 of the image
 HEAD = 128
-PULL = 0.7  # the length of their gradient on an image, over that of D's own
+PULL = 0.02  # of their gradient reaches G: it is far steeper than D's own, and cares little for colour
 MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # of ImageNet's pixels, from 0 to 1
-
-
-class Fork(torch.autograd.Function):
-    """Images, once for D and once for the aid, whose gradient is scaled to `PULL` times the first's.
-
-    Left alone it is far steeper, and steepens as the aid grows sure, until G has lost its variety.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, images: Tensor) -> tuple[Tensor, Tensor]:
-        return images.view_as(images), images.view_as(images)
-
-    @staticmethod
-    def backward(ctx: Any, own: Tensor, aids: Tensor) -> Tensor:
-        wide = torch.promote_types(own.dtype, torch.float32)
-        first, second = (torch.linalg.vector_norm(each, dtype=wide) for each in (own, aids))
-        return (own + aids.to(wide) * (PULL * first / second.clamp(min=1e-20))).to(own.dtype)
 
 
 def _fixed(a: int, b: int, k: int, stride: int, relu: bool = False) -> ConvBlock:
@@ -86,6 +68,7 @@ class Aid(nn.Module):
 
     def forward(self, x: Tensor, groups: int = 1) -> Tensor:
         x, outputs = x[:, :3].expand(-1, 3, -1, -1), []
+        x = x.detach().lerp(x, PULL) if x.requires_grad else x
         x = F.max_pool2d(self.stem(x), 3, 2, 1)
         for stage, head in zip(self.stages, self.heads, strict=True):
             outputs.append(head(x := stage(x), groups).flatten(2))

@@ -7,7 +7,7 @@ from torch.nn.utils.parametrize import register_parametrization
 
 from ganforge.config import Config
 from ganforge.nets import dcgan, resnet
-from ganforge.nets.aid import Aid, Fork
+from ganforge.nets.aid import Aid
 from ganforge.nets.layers import ClassVectors, SpectralNorm
 
 PROJECTION = 63  # D's outputs that the class weighs; with the plain score they fill a tile of 64
@@ -67,10 +67,9 @@ class Discriminator(nn.Module):
         self, images: Tensor, labels: Tensor | None = None, groups: int = 1, twice: bool = False,
         aided: bool = False,
     ) -> Tensor:  # fmt: skip
-        images, other = Fork.apply(images) if aided else (images, None)
         out = self.blocks(images, groups, twice).flatten(2)  # [N, outputs, scores]
         if aided and self.aid:
-            out = torch.cat([out, self.aid(other, groups)], 2)
+            out = torch.cat([out, self.aid(images, groups)], 2)
         if not self.classes:
             return out.squeeze(1, 2)
         vectors = self.classes(labels)[..., None]

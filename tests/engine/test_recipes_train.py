@@ -112,10 +112,3 @@ def test_with_no_network_defects_trains_unaided_and_says_so(
     ):
         with pytest.raises(UserError, match=message):
             ganforge.train(pictures, tmp_path / "other", recipe="defects", aid=name, steps=1, **tiny)
-
-
-def test_the_aids_gradient_is_held_to_a_share_of_ds_own():
-    x = torch.zeros(2, requires_grad=True)
-    own, other = aid.Fork.apply(x)
-    (grad,) = torch.autograd.grad(3 * own[0] - 1000 * other[1], x)
-    assert grad.tolist() == pytest.approx([3, -3 * aid.PULL])
