@@ -54,7 +54,7 @@ def paper_of(levels: np.ndarray, usual: int = 255) -> int:
     """
     middle = sum(_range(levels)) / 2
     other = levels < middle if usual else levels > middle
-    signs = other.mean() > 0.6, _border(other).mean() > 0.85, not other[1:-1, 1:-1].all()
+    signs = other.mean() > 0.75, _border(other).mean() > 0.85, not other[1:-1, 1:-1].all()
     return 255 - usual if all(signs) else usual
 
 

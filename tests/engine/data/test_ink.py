@@ -50,6 +50,7 @@ def test_a_tight_crop_of_a_bar_or_a_box_keeps_its_polarity(shape, hole, paper):
     levels[9 : 9 + hole, 9 : 9 + hole] = levels[1:2, 0] = paper
     picture = seen(levels, LOOK._replace(background=paper))
     assert picture[0, 0] == paper and abs(picture[25, 8] - paper) > 200
+    assert (picture[25, 25] == paper) == bool(hole)
 
 
 @pytest.mark.parametrize("ink", [(0, 0, 0, 255), (255, 255, 255, 255)])
