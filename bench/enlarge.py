@@ -10,8 +10,8 @@ from dataclasses import replace
 
 import torch
 
-import ganforge
 from bench import classifier
+from ganforge.commands import load_generator
 from ganforge.run import Run
 
 
@@ -22,7 +22,7 @@ def main(argv: list[str] | None = None) -> dict[str, list[float]]:
     parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--count", type=int, default=2000, help="generated images")
     options = parser.parse_args(argv)
-    header, model = Run(options.run).load("best", None)[0], ganforge.load(options.run)
+    header, model = Run(options.run).load("best", None)[0], load_generator(options.run)
     config, classes = header.config, header.classes
     rest = (
         replace(config, include=(), exclude=config.include)

@@ -81,7 +81,9 @@ def check(capability: int, precision: str, depth: int, name: str) -> tuple[int, 
     with compile_only(chip) as built, passes.choosing(first):
         task.step(*task.variants()[-1])
         with torch.no_grad():
-            task.g.eval()(task.latents[0], task.batches.labels[: config.batch])
+            task.g.eval()(
+                *(x.to(task.dtype) if x.is_floating_point() else x for x in task.calibration(config.batch))
+            )
         named = {binary.hash: (binary, binary.name, None) for binary in built}
         for job in jobs:
             operands = example(job, torch.device("cpu"))

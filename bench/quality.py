@@ -21,8 +21,8 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-import ganforge
 from bench.stock import plain_layers
+from ganforge.commands import load_generator
 from ganforge.config import Config
 from ganforge.data.dataset import Dataset, open_dataset
 from ganforge.data.folders import cache_root
@@ -90,7 +90,7 @@ class Race:
         marks = [*((step, step) for step in sorted(steps - {last})), (last, run.step_of("best"))]
         return [
             {"step": step, "images": at * batch, "seconds": times[at]}
-            | self._judged(self._drawn(ganforge.load(folder, checkpoint=step, device=self.device.type)))
+            | self._judged(self._drawn(load_generator(folder, step, self.device.type)))
             for at, step in marks
         ]
 

@@ -9,7 +9,8 @@ from ganforge import recipe
 from ganforge.config import Config
 from ganforge.data.resident import ResidentBatches
 from ganforge.kernels.blocks import Kernels
-from ganforge.tasks.generate import Generate
+from ganforge.runtime.learner import TASKS
+from ganforge.tasks.adversarial import Adversarial
 
 CLASSES = 2
 
@@ -18,24 +19,25 @@ def config(**changes: Any) -> Config:
     return replace(Config(size=(64, 64), channels=3, batch=128), **changes)
 
 
-def of_recipe(name: str, kind: str = "cuda", **changes: Any) -> Config:
+def of_recipe(name: str, **changes: Any) -> Config:
     """Another recipe's settings, as they would be resolved on colour images in classes."""
-    settings = recipe.read(name)[kind]
-    resolved = {"size": 64, "channels": 3, "conditional": True}
+    settings = recipe.read(name)["cuda"]
+    resolved = {"size": 64, "channels": 3, "input_channels": 1, "conditional": True}
     return settings.updated({k: v for k, v in resolved.items() if getattr(settings, k) == "auto"} | changes)
 
 
 def batches(settings: Config, device: str | torch.device) -> ResidentBatches:
     """Smooth blobs, not white noise, so that the discriminator has something to learn."""
     (width, height), rng = settings.size, torch.Generator().manual_seed(0)
-    coarse = torch.rand(4 * settings.batch, settings.channels, 6, 6, generator=rng)
+    depth = settings.channels + settings.input_channels * (settings.task == "translate")
+    coarse = torch.rand(4 * settings.batch, depth, 6, 6, generator=rng)
     images = torch.nn.functional.interpolate(coarse, (height, width), mode="bilinear").mul(255).byte()
     images, labels = images.permute(0, 2, 3, 1).contiguous().to(device), torch.arange(len(images)) % CLASSES
     return ResidentBatches(images, settings.batch, settings.seed, labels)
 
 
-def task(settings: Config, device: str | torch.device, dtype: torch.dtype, kernels: Kernels) -> Generate:
-    made = Generate(
+def task(settings: Config, device: str | torch.device, dtype: torch.dtype, kernels: Kernels) -> Adversarial:
+    made = TASKS[settings.task](
         settings, batches(settings, device), dtype, kernels, [1] * CLASSES if settings.conditional else ()
     )
     made.batches.prepare(0)

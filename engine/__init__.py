@@ -8,6 +8,7 @@ from ganforge.errors import UserError
 
 __all__ = [
     "UserError",
+    "colorize",
     "doctor",
     "eval",
     "export",
@@ -18,11 +19,13 @@ __all__ = [
     "resume",
     "sample",
     "train",
+    "translate",
     "write",
 ]
 
 if TYPE_CHECKING:
     from ganforge.commands import (
+        colorize,
         doctor,
         eval,
         export,
@@ -33,6 +36,7 @@ if TYPE_CHECKING:
         resume,
         sample,
         train,
+        translate,
         write,
     )
 else:

@@ -1,5 +1,6 @@
 """A checkpoint: one safetensors file with all training state, the model to sample, and a header."""
 
+import hashlib
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -14,7 +15,7 @@ from ganforge.files import write_atomic
 if TYPE_CHECKING:
     from torch import Tensor
 
-FORMAT = 3  # earlier formats lack some fields of the header and its settings, and mean their defaults
+FORMAT = 4  # earlier formats lack some fields of the header and its settings, and mean their defaults
 MODEL = "model."  # the prefix of the generator that is sampled and exported
 
 
@@ -34,6 +35,13 @@ class Header:
     classes: tuple[str, ...] = ()  # of a conditional model
     best: bool = True  # when it was written, no earlier checkpoint was better
     lowest: float | None = None  # the lowest score of any checkpoint so far
+    held: tuple[str, ...] = ()  # the names of the images that a paired task keeps out of training
+    mean: tuple[float, ...] = ()  # of each channel of a paired task's targets, from 0 to 255
+
+    def identity(self) -> str:
+        """Tells this model from others, and is the same in its ONNX file."""
+        facts = self.config.to_toml(), self.fingerprint, self.step, self.seconds
+        return hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
 
     def left(self) -> tuple[int | None, float | None]:
         """The steps and the seconds that remain of the budget. One of them is None."""
@@ -61,8 +69,8 @@ def read(path: Path, prefix: str | None = "") -> "tuple[Header, dict[str, Tensor
             if int(metadata["format_version"]) > FORMAT:
                 raise UserError(f"{path} was written by a newer ganforge; upgrade to open it")
             values = json.loads(metadata["header"])
-            config, classes = Config().updated(values["config"]), tuple(values.get("classes", ()))
-            header = Header(**values | {"config": config, "classes": classes})
+            lists = {key: tuple(value) for key, value in values.items() if isinstance(value, list)}
+            header = Header(**values | lists | {"config": Config().updated(values["config"])})
             if prefix is None:
                 return header, {}
             names = (name for name in file.keys() if name.startswith(prefix))  # noqa: SIM118

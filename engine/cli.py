@@ -45,8 +45,12 @@ def _print(text: object) -> None:
     print(text, file=Forgiving(sys.stdout))
 
 
-def _next(command: str, path: object) -> None:
-    _print(f"Next: ganforge {command} {shlex.quote(str(path))}")
+def _next(model: object, run: object = None) -> None:
+    """How to use a run, or a file exported from that `run`."""
+    from ganforge.run import Run
+
+    task, path = Run(str(run or model)).load("last", None)[0].config.task, shlex.quote(str(model))
+    _print(f"Next: ganforge {f'sample {path}' if task == 'generate' else f'{task} {path} PHOTOS --out DIR'}")
 
 
 def _settings(pairs: list[str] | None, known: type | None = None, **flags: Any) -> dict[str, Any]:
@@ -83,7 +87,7 @@ def train(
     settings = _settings(
         pairs, size=size, batch=batch, seed=seed, steps=steps, epochs=epochs, minutes=minutes
     )
-    _next("sample", ganforge.train(data, out, recipe=recipe, from_run=from_run, device=device, **settings))
+    _next(ganforge.train(data, out, recipe=recipe, from_run=from_run, device=device, **settings))
 
 
 @app.command()
@@ -98,7 +102,7 @@ def resume(
 ) -> None:
     """Continue a run exactly where it stopped."""
     settings = _settings(pairs, steps=steps, epochs=epochs, minutes=minutes)
-    _next("sample", ganforge.resume(run, data=data, device=device, **settings))
+    _next(ganforge.resume(run, data=data, device=device, **settings))
 
 
 @app.command()
@@ -161,12 +165,37 @@ def interpolate(
     _print(f"Wrote {path}")
 
 
+@app.command("colorize", help="Give photos colour. Their brightness, size and DPI stay.")
+@app.command(help="Turn each image into another, with a model trained on pairs.")
+def translate(
+    model: ModelPath,
+    inputs: Annotated[list[str], Argument(metavar="INPUT...", help="Images, and folders of them.")],
+    out: Annotated[str, Option(metavar="DIR", help="Gets each folder's tree. Finished files are skipped.")],
+    format: Annotated[
+        str, Option(metavar="png|tiff", help="A colourised 16-bit scan is a 16-bit TIFF.")
+    ] = "png",
+    white_level: Annotated[
+        float | None, Option(metavar="N", help="Of deep images: 4095 for 12 bits.")
+    ] = None,
+    checkpoint: Checkpoint = "best",
+    device: Device = None,
+) -> None:
+    done = ganforge.translate(
+        model, inputs, out, format=format, white_level=white_level, checkpoint=checkpoint, device=device
+    )
+    new = len(done.outputs) - done.finished
+    _print(
+        f"Wrote {new:,} image{'s' * (new != 1)} to {out}"
+        + f"; {done.finished:,} were there" * bool(done.finished)
+    )
+
+
 @app.command()
 def eval(
     model: Annotated[str, Argument(metavar="MODEL|DIR", help="A run, an .onnx file or a folder of images.")],
     data: Annotated[str, Option("--data", metavar="DATA", help="The real images.")],
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
-    out: Annotated[str | None, Option(metavar="FILE.png", help="The picture of nearest pairs.")] = None,
+    out: Annotated[str | None, Option(metavar="FILE.png", help="A picture of the result.")] = None,
     count: Annotated[
         int | None, Option(metavar="N", help="Images to judge. [default: 2000, or all of DIR]")
     ] = None,
@@ -197,7 +226,7 @@ def export(
     checkpoint: Checkpoint = "best",
 ) -> None:
     """Write a run's generator as one ONNX file."""
-    _next("sample", ganforge.export(run, out, checkpoint=checkpoint))
+    _next(ganforge.export(run, out, checkpoint=checkpoint), run)
 
 
 @app.command()

@@ -1,26 +1,34 @@
 """The commands, as Python functions. Each imports torch only if and when it needs it."""
 
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ganforge import recipe as recipe_files
+from ganforge.config import Config
 from ganforge.errors import UserError
 from ganforge.files import make_way, unused, write_atomic
-from ganforge.model import Model, from_onnx
+from ganforge.model import Model
 from ganforge.pictures import png
 from ganforge.progress import say
 from ganforge.run import Run
-from ganforge.training import DEFAULT_RECIPE, device_of, readable
+from ganforge.training import DEFAULT_RECIPE, device_of, readable, source_of
 from ganforge.training import resume as resume
 from ganforge.training import train as train
+from ganforge.translator import Translator
 from ganforge.writing import page
 
 if TYPE_CHECKING:
+    from ganforge.converting import Converted
     from ganforge.data.inspection import Report
     from ganforge.metrics.evaluation import Evaluation
+    from ganforge.metrics.paired import PairEvaluation
 
 
-def load(model: str | Path, *, checkpoint: str | int = "best", device: str | None = None) -> Model:
+def load(
+    model: str | Path, *, checkpoint: str | int = "best", device: str | None = None
+) -> Model | Translator:
     """Open a run folder or an exported ONNX file. The second never imports torch."""
     path = Path(model).expanduser()
     if not path.is_dir():
@@ -29,10 +37,21 @@ def load(model: str | Path, *, checkpoint: str | int = "best", device: str | Non
             raise UserError(f"{path} {fault}; expected a run folder or an exported .onnx file")
         if checkpoint not in ("best", "last"):
             raise UserError(f"{path} holds one model; --checkpoint chooses among those of a run folder")
+        from ganforge.exported import from_onnx
+
         return from_onnx(path, device)
     from ganforge.rendering import as_model, restore
 
     return as_model(*restore(Run(path), checkpoint), device_of(device))
+
+
+def load_generator(model: str | Path, checkpoint: str | int = "best", device: str | None = None) -> Model:
+    loaded = load(model, checkpoint=checkpoint, device=device)
+    if isinstance(loaded, Translator):
+        raise UserError(
+            f"{model} needs an image to start from; use `ganforge {loaded.task} MODEL INPUT --out DIR`"
+        )
+    return loaded
 
 
 def _beside(model: str | Path, stem: str, suffix: str = "") -> Path:
@@ -58,7 +77,7 @@ def sample(
     device: str | None = None,
 ) -> list[Path]:
     """Write images as PNG files and return their paths. `load(model).sample` returns an array instead."""
-    loaded = load(model, checkpoint=checkpoint, device=device)
+    loaded = load_generator(model, checkpoint, device)
     say(f"Sampling step {loaded.step:,} with {loaded.backend}")
     out = out or _beside(model, f"seed{seed}")
     return loaded.save(
@@ -80,7 +99,7 @@ def write(
     path = Path(out).expanduser() if out else _beside(model, f"text-seed{seed}", ".png")
     if path.suffix.lower() != ".png":
         raise UserError(f"write makes a PNG, so --out must end in .png, not {path.name!r}")
-    picture = page(load(model, checkpoint=checkpoint, device=device), text, seed, truncation)
+    picture = page(load_generator(model, checkpoint, device), text, seed, truncation)
     make_way(path)
     write_atomic(path, png(picture))
     return path
@@ -98,10 +117,39 @@ def interpolate(
     device: str | None = None,
 ) -> Path:
     """Write a looping GIF in which each of `count` tiles morphs from image to image."""
-    loaded = load(model, checkpoint=checkpoint, device=device)
+    loaded = load_generator(model, checkpoint, device)
     say(f"Interpolating step {loaded.step:,} with {loaded.backend}")
     out = out or _beside(model, f"seed{seed}", ".gif")
     return loaded.interpolate(out, count, seed=seed, class_name=class_name, truncation=truncation)
+
+
+def translate(
+    model: str | Path,
+    inputs: str | Path | Iterable[str | Path],
+    out: str | Path,
+    *,
+    format: str = "png",
+    white_level: float | None = None,
+    checkpoint: str | int = "best",
+    device: str | None = None,
+) -> "Converted":
+    """Run a paired model on image files and folders. `load(model).translate` takes an array instead."""
+    from ganforge.converting import convert
+
+    loaded = load(model, checkpoint=checkpoint, device=device)
+    if isinstance(loaded, Model):
+        raise UserError(
+            f"{model} draws from noise; `sample` it, or train with --recipe colorize or translate"
+        )
+    if white_level is not None:
+        level = Config().updated({"white_level": white_level}).white_level
+        loaded = replace(loaded, fitting=loaded.fitting | {"white_level": level})
+    say(f"Running step {loaded.step:,} with {loaded.backend}")
+    paths = [Path(each).expanduser() for each in ([inputs] if isinstance(inputs, str | Path) else inputs)]
+    return convert(loaded, paths, Path(out).expanduser(), format)
+
+
+colorize = translate  # the model knows which it does
 
 
 def eval(
@@ -116,25 +164,30 @@ def eval(
     checkpoint: str | int = "best",
     device: str | None = None,
     **settings: Any,
-) -> "Evaluation":
-    """Compare a run, an ONNX file or a folder of images with `data`. `out` is the picture of nearest pairs.
+) -> "Evaluation | PairEvaluation":
+    """Compare a run, an ONNX file or a folder of images with `data`. `out` is a picture of the result.
 
     The keywords are data settings. They choose and fit the real images, on top of a run's own.
     """
-    from ganforge.metrics import sets
+    from ganforge.metrics import paired, sets
 
     path = Path(model).expanduser()
     is_run = Run(path).checkpoints.is_dir()
     if path.is_dir() and not is_run and checkpoint != "best":
         raise UserError(f"{path} is a folder of images; --checkpoint chooses among those of a run folder")
     subject = path if path.is_dir() and not is_run else load(path, checkpoint=checkpoint, device=device)
-    base = Run(path).load(checkpoint, None)[0].config if is_run else recipe_files.read(DEFAULT_RECIPE)["cpu"]
-    picture = Path(out).expanduser() if out else _beside(model, "nearest", ".png")
+    header = Run(path).load(checkpoint, None)[0] if is_run else None
+    base = header.config if header else recipe_files.read(DEFAULT_RECIPE)["cpu"]
+    stem = "outputs" if isinstance(subject, Translator) else "nearest"
+    picture = Path(out).expanduser() if out else _beside(model, stem, ".png")
     real = Path(data).expanduser().resolve() if isinstance(data, str | Path) else None
     if not (out or is_run) and real and picture.resolve().is_relative_to(real):
-        picture = _beside(real, "nearest", ".png")  # inside, it would become a training image
+        picture = _beside(real, stem, ".png")  # inside, it would become a training image
     make_way(picture)
     options = sets.Options(count, real_count, seed, features, device_of(device))
+    if isinstance(subject, Translator):
+        own = header if header and header.data and header.data == source_of(data) else None
+        return paired.evaluate(subject, readable(data), base, settings, options, picture, own, say)
     return sets.evaluate(subject, readable(data), base, settings, options, picture, say)
 
 

@@ -17,17 +17,9 @@ SHOWING = ("grid", "grid_every_steps")
 LOADING = ("loader", "memory_gb", "cache_dir", "cache_gb", "workers")
 RESUMABLE = (*BUDGET, *PLAN, *SAVING, *SHOWING, *LOADING)  # how a run is trained, never what
 NETWORKS = (
-    "size",
-    "channels",
-    "network",
-    "latent",
-    "width",
-    "doublings",
-    "smooth",
-    "d_norm",
-    "conditional",
-    "aid",
-)
+    "size", "channels", "input_channels", "network", "latent", "width", "doublings", "smooth", "d_norm",
+    "conditional", "aid", "encoder",
+)  # fmt: skip
 PASS_PIXELS = 16 * 512 * 512  # the most in one pass, under accumulate = "auto"
 
 
@@ -40,19 +32,24 @@ class Config(DataSettings):
     # Pictures. Users may leave size and channels "auto"; opening the data resolves both.
     size: tuple[int, int] = _within((64, 64), 4, MAX_SIDE)  # width, height
     channels: int = 3
+    input_channels: int = 1
     flip: bool = False  # mirror real images at random
+    # Each real image, or both halves of a pair alike, is moved, scaled and turned by up to so much.
+    warp_shift: float = _within(0.0, 0, 0.5)  # of a side
+    warp_zoom: float = _within(0.0, 0, 3)  # 1 is from half to double
+    warp_degrees: float = _within(0.0, 0, 180)
 
     # Networks
-    network: Literal["dcgan", "dcgan-3x3", "dcgan-5x5", "resnet"] = "dcgan"
+    network: Literal["dcgan", "dcgan-3x3", "dcgan-5x5", "resnet", "unet", "lsgan"] = "dcgan"
     latent: int = _within(100, 1, 4096)
     width: int = _within(64, 1, 512)  # channels next to the image; doubled at each halving
     doublings: int = _within(3, 0, 6)  # of the width, at most
     smooth: bool = False  # G upsamples with filters that draw no checkerboard
     d_norm: Literal["batch", "spectral", "none"] = "batch"
     conditional: bool | Literal["auto"] = False  # learn the data's classes; auto: if it has any
-    aid: str = (
-        "none"  # or resnet18, or a folder that holds one: D also judges a pretrained network's features
-    )
+    # A pretrained network: none, resnet18, or a folder that holds one
+    encoder: str = "none"  # the U-Net's first half
+    aid: str = "none"  # D also judges its features
     aid_after_images: int = _within(100_000, 0)
 
     # Loss
@@ -62,8 +59,12 @@ class Config(DataSettings):
     penalty: Literal["none", "r1", "gp"] = "none"
     penalty_weight: float = _within(10.0, 0)
     penalty_every: int = _within(1, 1, 64)  # steps; its weight grows to match
+    energy_weight: float = _within(0.0, 0)  # of the energy distance to the real batch, which keeps variety
+    l1_weight: float = _within(0.0, 0)  # of a paired task's mean absolute error
+    l2_weight: float = _within(0.0, 0)  # and of its mean squared error
     label_flip: float = _within(0.0, 0, 0.5)  # share of real images that D is told are generated
     dropout: float = _within(0.0, 0, 0.9)  # on D's input
+    g_dropout: float = _within(0.0, 0, 0.9)  # of the channels that the U-Net's encoder hands on
     clip: float = _within(0.0, 0)  # the bound on D's weights; 0 sets none
     augment: tuple[Literal["colour", "shift", "cutout"], ...] = ()
 
@@ -80,6 +81,7 @@ class Config(DataSettings):
     d_updates: int = _within(1, 1, 64)  # steps for each one that also updates G
     g_updates: int = _within(1, 1, 16)  # in such a step
     simultaneous: bool = False  # G updates from the same forward pass as D, not through the new D
+    g_first: bool = False  # G updates first, and then D on what it draws anew
     ema_half_life_images: int = _within(0, 0)  # of the generator's weight average; 0 keeps none
 
     # Plan
@@ -105,11 +107,40 @@ class Config(DataSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.smooth and self.network in ("dcgan-5x5", "resnet"):
+        if self.smooth and self.network in ("dcgan-5x5", "resnet", "lsgan"):
             raise UserError(f"the {self.network} network has no smooth form; set smooth=false")
 
+    def check_for_training(self) -> None:
+        """Refuse settings that contradict each other, or that would silently do nothing."""
+        paired, unet = self.task != "generate", self.network == "unet"
+        if paired != (self.network in ("unet", "lsgan")):
+            cure = f"--recipe {self.task if paired else 'dcgan'}"
+            raise UserError(f"task={self.task} cannot train the {self.network} network; start from {cure}")
+        misplaced = {
+            "is not for a paired task": paired
+            and {"conditional": self.conditional is True, "energy_weight": self.energy_weight},
+            "is for a paired task": not paired and {"l1_weight": self.l1_weight, "l2_weight": self.l2_weight},
+            "is for the unet network": not unet
+            and {"encoder": self.encoder != "none", "g_dropout": self.g_dropout},
+            "contradicts g_first": self.g_first and {"simultaneous": self.simultaneous},
+        }
+        for why, keys in misplaced.items():
+            for key in (key for key, used in (keys or {}).items() if used):
+                raise UserError(f"{key} {why}; leave it at {json.dumps(getattr(Config, key))}")
+
+    def warps(self) -> tuple[float, float, float]:
+        return self.warp_shift, self.warp_zoom, self.warp_degrees
+
+    def judged_channels(self) -> int:
+        """Of D's images. The U-Net's also sees the input, unless that is only the brightness of the rest."""
+        return self.channels + self.input_channels * (self.task == "translate" and self.network == "unet")
+
     def fitting(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in FITTING}
+        """A paired model's later inputs must also be read as those that it trained on."""
+        return {
+            key: getattr(self, key)
+            for key in (*FITTING, *["white_level", "pairs"] * (self.task != "generate"))
+        }
 
     def passes(self) -> int:
         wanted = self.accumulate

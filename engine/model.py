@@ -1,6 +1,5 @@
 """A trained generator, from a run or an ONNX file, behind one torch-free interface."""
 
-import json
 import unicodedata
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -149,18 +148,3 @@ def check_draw(count: int, seed: int, truncation: float = 1.0) -> None:
             raise UserError(f"{name} must be a whole number from {low} to {LIMIT - 1}, not {value!r}")
     if not isinstance(truncation, Real) or not 0 <= truncation <= 2:
         raise UserError(f"truncation must be a number from 0 to 2, where 1 is none, not {truncation!r}")
-
-
-def from_onnx(path: Path, device: str | None) -> Model:
-    from ganforge.export.description import OnnxError
-    from ganforge.export.session import Session
-
-    try:
-        session = Session(path, device)
-    except OnnxError as error:
-        raise UserError(f"cannot run {path}: {error}") from None
-    height, width, channels = session.output_shape
-    step, backend = int(session.metadata["step"]), f"ONNX Runtime's {session.provider}"
-    classes = tuple(json.loads(session.metadata["classes"]))
-    latent, fitting = session.inputs["latent"][0], json.loads(session.metadata.get("fitting", "{}"))
-    return Model(session, latent, (width, height), channels, step, backend, classes, fitting)

@@ -8,13 +8,17 @@ import numpy as np
 from PIL import Image
 
 GAP = 2
+LUMA = (0.299, 0.587, 0.114)  # BT.601's, as Pillow makes grey
 FRAME_MILLISECONDS = 50
 
 
-def sheet(images: np.ndarray) -> np.ndarray:
-    """[N, H, W, C] side by side on white, in rows, about as many across as down."""
+def sheet(images: np.ndarray, together: int = 1) -> np.ndarray:
+    """[N, H, W, C] side by side on white, in rows, about as many across as down.
+
+    No row ends within a run of `together`.
+    """
     count, height, width, channels = images.shape
-    across = math.ceil(math.sqrt(count))
+    across = together * math.ceil(math.sqrt(count) / together)
     down = math.ceil(count / across)
     cells = np.full((down * across, height + GAP, width + GAP, channels), 255, np.uint8)
     cells[:count, :height, :width] = images
@@ -23,12 +27,18 @@ def sheet(images: np.ndarray) -> np.ndarray:
 
 
 def as_image(pixels: np.ndarray) -> Image.Image:
-    return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
 
 
 def opaque(image: Image.Image) -> Image.Image:
     """In RGB, on white."""
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+
+
+def alike(*images: np.ndarray) -> list[np.ndarray]:
+    """Images [H, W, C] in the channels of the one that has most, so that they can share a picture."""
+    mode = as_image(max(images, key=lambda image: image.shape[2])).mode
+    return [np.atleast_3d(np.asarray(as_image(image).convert(mode))) for image in images]
 
 
 def png(image: np.ndarray) -> bytes:

@@ -1,23 +1,35 @@
 """Which checkpoint is the best, and when a run has collapsed, from the scores taken while it trains."""
 
 from ganforge.metrics.monitor import Score
+from ganforge.metrics.pair_monitor import PairScore
 
 # The score levels off and wanders long before the pictures stop improving, but a collapse multiplies it.
 # So the best is the latest that is not clearly worse than the lowest: by a factor, and by an amount.
 FACTOR, AMOUNT = 2.0, 0.1
+PAIR_FACTOR = 1.03  # the error on held-out pairs is steady, and creeps up as the rest are learned by heart
 SAMENESS = 0.2  # of the data's variety
 
 
-def is_best(score: Score, lowest: float | None) -> bool:
-    return lowest is None or score.distance <= max(FACTOR * lowest, lowest + AMOUNT)
+def _collapsed(score: Score | PairScore, lowest: float) -> bool:
+    return not score.distance <= max(FACTOR * lowest, lowest + AMOUNT)
 
 
-def collapse(score: Score, lowest: float | None, best: int, finished: bool) -> str | None:
+def is_best(score: Score | PairScore, lowest: float | None) -> bool:
+    if lowest is None:
+        return True
+    return (
+        score.distance <= PAIR_FACTOR * lowest
+        if isinstance(score, PairScore)
+        else not _collapsed(score, lowest)
+    )
+
+
+def collapse(score: Score | PairScore, lowest: float | None, best: int, finished: bool) -> str | None:
     """A warning, if one is due. Little variety is normal early on, so it counts only at the end."""
-    if lowest is not None and not is_best(score, lowest):
+    if lowest is not None and _collapsed(score, lowest):
         return (
             f"Quality has collapsed: the samples are {score.distance / max(lowest, 1e-9):.1f} times as far "
-            f"from the data as they have been. `sample` and `export` use the best checkpoint, step {best:,}."
+            f"from the data as they have been. Commands use the best checkpoint, step {best:,}."
         )
     if finished and score.variety < SAMENESS:
         return (

@@ -3,16 +3,20 @@
 None of it changes training state.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
+import numpy as np
 from torch import nn
 
 from ganforge import ranking
 from ganforge.checkpoint import MODEL, Header
 from ganforge.metrics.monitor import Monitor
-from ganforge.model import Model
+from ganforge.metrics.pair_monitor import PairMonitor
+from ganforge.model import GRID_PIXELS, Model
 from ganforge.pictures import png, sheet
 from ganforge.progress import say
 from ganforge.rendering import as_model, restore
@@ -20,6 +24,7 @@ from ganforge.report import page
 from ganforge.report.board import Board
 from ganforge.run import Run
 from ganforge.runtime.learner import Learner
+from ganforge.translator import Translator
 
 
 class Diverged(Exception):
@@ -27,7 +32,15 @@ class Diverged(Exception):
 
 
 class Records:
-    def __init__(self, run: Run, learner: Learner, header: Header, now: Callable[[], float]) -> None:
+    def __init__(
+        self,
+        run: Run,
+        learner: Learner,
+        header: Header,
+        now: Callable[[], float],
+        held: Sequence[np.ndarray] = (),
+    ) -> None:
+        self.held, self.mean = held, header.mean
         self.run, self.learner, self.now, self.count = run, learner, now, header.count
         self.best = run.step_of("best") if run.saved() else 0
         # Without the best's file, the next checkpoint takes its place.
@@ -39,8 +52,11 @@ class Records:
         self.board: Board | None = None
 
     @cached_property
-    def monitor(self) -> Monitor:
+    def monitor(self) -> Any:
+        """The one that takes this task's kind of model."""
         learner, config = self.learner, self.learner.config
+        if self.held:
+            return PairMonitor(np.stack(self.held), config.channels, self.mean, learner.device)
         count = None if config.fit == "patch" else self.count
         return Monitor(learner.batches, count, list(learner.counts), config.flip)
 
@@ -97,10 +113,12 @@ class Records:
         scheduled = [step for step in saved if step not in self.interim]
         self.run.remove(saved.keys() - {self.best, *scheduled[-header.config.keep_checkpoints :]})
 
-    def draw(self, header: Header, model: Model | None = None) -> None:
-        """The first images of seed 0."""
+    def draw(self, header: Header, model: Model | Translator | None = None) -> None:
+        """The first images of seed 0, or held-out inputs with their targets and outputs."""
         model = model or as_model(self.learner.generator(), header, self.learner.device)
-        grid = sheet(model.sample(header.config.grid or min(8, max(2, 1024 // max(model.size))) ** 2))
+        count = header.config.grid or min(8, max(2, 1024 // max(model.size))) ** 2
+        count = min(count, max(1, GRID_PIXELS // math.prod(model.size)))
+        grid = sheet(model.sample(count)) if isinstance(model, Model) else self.monitor.grid(model, count)
         self.run.write_grid(model.step, png(grid))
         if self.board:
             self.board.draw(model.step, grid)

@@ -1,11 +1,13 @@
-"""The generator as users meet it, latents in and pixels out: run by torch, or written as ONNX."""
+"""The generator as users meet it, with pixels coming out: run by torch, or written as ONNX."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ganforge.checkpoint import MODEL, Header
@@ -13,9 +15,11 @@ from ganforge.errors import UserError
 from ganforge.export.description import Description, OnnxError
 from ganforge.export.latents import latents
 from ganforge.model import Model
+from ganforge.nets.any_size import AnySize
 from ganforge.nets.layers import fold
-from ganforge.nets.pair import Generator
+from ganforge.nets.pair import generator as new_generator
 from ganforge.run import Run
+from ganforge.translator import Translator
 
 
 class Pixels(nn.Module):
@@ -51,48 +55,67 @@ def restore(run: Run, which: str | int) -> tuple[nn.Module, Header]:
     """The generator in one of a run's checkpoints, on the CPU."""
     header, weights = run.load(which, MODEL)
     with torch.random.fork_rng(devices=[]):  # the initial weights must not use up the caller's seed
-        generator = Generator(header.config, len(header.classes))
+        generator = new_generator(header.config, len(header.classes))
     generator.load_state_dict(weights)
     fold(generator)
     return generator, header
 
 
-def as_model(generator: nn.Module, header: Header, device: torch.device) -> Model:
-    pixels = Pixels(generator).to(device)
+def _run(module: nn.Module, device: torch.device, *inputs: np.ndarray) -> np.ndarray:
+    with torch.no_grad(), true_fp32(device):
+        return module(*(torch.tensor(each, device=device) for each in inputs)).contiguous().cpu().numpy()
 
-    def draw(latent: np.ndarray, label: np.ndarray | None = None) -> np.ndarray:
-        noise = torch.tensor(latent, dtype=torch.float32, device=device)
-        labels = None if label is None else torch.tensor(label, device=device)
-        with torch.no_grad(), true_fp32(device):
-            return pixels(noise, labels).contiguous().cpu().numpy()
 
-    config, backend = header.config, f"torch on {device}"
-    return Model(
-        draw,
-        config.latent,
-        config.size,
-        config.channels,
-        header.step,
-        backend,
-        header.classes,
-        config.fitting(),
+def _paired(header: Header) -> dict[str, Any]:
+    """What a `Translator` knows of its training."""
+    config = header.config
+    return {"size": config.size, "mean": header.mean, "identity": header.identity()}
+
+
+def as_model(generator: nn.Module, header: Header, device: torch.device) -> Model | Translator:
+    config, step, backend = header.config, header.step, f"torch on {device}"
+    if config.task == "generate":
+        draw = partial(_run, Pixels(generator).to(device), device)
+        return Model(
+            draw, config.latent, config.size, config.channels, step, backend, header.classes, config.fitting()
+        )
+    forward = partial(_run, AnySize(generator, config).to(device), device)
+    channels = config.input_channels, config.channels
+    return Translator(forward, config.task, *channels, step, backend, config.fitting(), **_paired(header))
+
+
+def _scenes(count: int, height: int, width: int, channels: int) -> Tensor:
+    """Smooth images with some grain, as uint8 [N, H, W, C]."""
+    rng = torch.Generator().manual_seed(0)
+    coarse = F.interpolate(torch.rand(count, channels, 5, 5, generator=rng), (height, width), mode="bilinear")
+    return (
+        (224 * coarse + 32 * torch.rand(coarse.shape, generator=rng)).byte().permute(0, 2, 3, 1).contiguous()
     )
 
 
 def as_onnx(generator: nn.Module, header: Header) -> bytes:
     from ganforge.export.convert import convert
 
-    inputs, examples = (
-        {"latent": "normal(0, 1)"},
-        [torch.from_numpy(latents(0, range(5), header.config.latent))],
+    config, others = header.config, list[Tensor]()
+    describe = partial(
+        Description, config.task, classes=header.classes, step=header.step, fitting=config.fitting()
     )
-    if classes := len(header.classes):
-        inputs["label"] = f"0..{classes - 1}"
-        examples.append(torch.arange(-1, 4) % classes)
-    description = Description(
-        "generate", inputs, {"image": "0..255"}, header.classes, header.step, header.config.fitting()
-    )
+    if config.task == "generate":
+        inputs, examples = {"latent": "normal(0, 1)"}, [torch.from_numpy(latents(0, range(5), config.latent))]
+        if classes := len(header.classes):
+            inputs["label"] = f"0..{classes - 1}"
+            examples.append(torch.arange(-1, 4) % classes)
+        module: nn.Module = Pixels(generator)
+        description = describe(inputs, {"image": "0..255"})
+    else:
+        (width, height), module = config.size, AnySize(generator, config)
+        shapes = ((5, height + 67, width + 131), (1, 7, 7), (1, 2 * height + 1, width))
+        first, *others = (_scenes(*shape, config.input_channels) for shape in shapes)
+        examples, description = (
+            [first],
+            describe({"image": "0..255"}, {"output": "0..255"}, more=_paired(header)),
+        )
     try:
-        return convert(Pixels(generator), description, examples)
+        return convert(module, description, examples, others)
     except OnnxError as error:
         raise UserError(f"the ONNX model failed its check and was not written: {error}") from None

@@ -4,9 +4,11 @@ import math
 import shlex
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
+
+import numpy as np
 
 from ganforge import progress, signals
 from ganforge.checkpoint import Header
@@ -25,8 +27,14 @@ REVIEW_GROWTH = 0.05  # of the run so far: a long run changes slowly, and would 
 
 
 class Trainer:
-    def __init__(self, run: Run, header: Header, learner: Learner, zero: float) -> None:
-        """`zero` is the `time.monotonic()` at which the run would have begun, had it never stopped."""
+    def __init__(
+        self, run: Run, header: Header, learner: Learner, zero: float, held: Sequence[np.ndarray] = ()
+    ) -> None:
+        """`zero` is the `time.monotonic()` at which the run would have begun, had it never stopped.
+
+        `held` are the pictures that a paired task is scored on.
+        """
+        self.held = held
         self.run, self.header, self.learner, self.zero = run, header, learner, zero
         self.metrics: dict[str, float] = {}
         self.row_due = self.page_due = 0.0
@@ -37,7 +45,7 @@ class Trainer:
 
     def train(self) -> None:
         """Train to the end of the budget or to a stop signal, and save."""
-        records = Records(self.run, self.learner, self.header, self.now)
+        records = Records(self.run, self.learner, self.header, self.now, self.held)
         with signals.deferred() as stop, closing(records):
             try:
                 try:

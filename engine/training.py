@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ganforge import recipe as recipe_files
-from ganforge.checkpoint import MODEL, Header
+from ganforge.checkpoint import Header
 from ganforge.config import PLAN, RESUMABLE, Config
 from ganforge.errors import UserError
 from ganforge.files import unused
@@ -24,8 +24,11 @@ if TYPE_CHECKING:
 
     from ganforge.data.dataset import Dataset
     from ganforge.data.sources import Data
+    from ganforge.runtime.learner import Learner
 
 DEFAULT_RECIPE = "dcgan"
+RESOLVED = ("size", "channels", "input_channels", "background")  # by opening the data
+PRETRAINED = {"aid": "d.buffer.aid.", "encoder": "g.buffer.encoder."}  # setting: its place in the state
 
 
 def train(
@@ -44,23 +47,28 @@ def train(
     """
     zero = time.monotonic()
     configs = {kind: config.updated(settings) for kind, config in recipe_files.read(recipe).items()}
-    source, parent = _source(data), Parent(from_run) if from_run else None
+    for each in configs.values():
+        each.check_for_training()
+    source, parent = source_of(data), Parent(from_run) if from_run else None
     run = Run(out or unused(Path("runs"), f"{Path(source or 'arrays').stem}-{Path(recipe).stem}"))
     with run.created():
         chosen = device_of(device)
         config = configs["cuda" if chosen.type == "cuda" else "cpu"]
         if parent:
-            config = parent.networks(config, settings)
+            (config := parent.networks(config, settings)).check_for_training()
             say(f"Starting from the networks and weights of {parent.run.path}, step {parent.header.step:,}")
-        config, aid = (config, {}) if parent else _aid(config, "aid" in settings)
+        config, given = (config, {}) if parent else _pretrained(config, settings)
         with closing(_open(data, config, chosen, run)) as dataset:
-            config = replace(
-                config, size=dataset.size, channels=dataset.channels, background=dataset.background
-            )
+            config = replace(config, **{key: getattr(dataset, key) for key in RESOLVED})
             if config.conditional == "auto":
                 config = replace(config, conditional=bool(dataset.classes))
             header = Header(config, str(recipe), source, dataset.fingerprint, dataset.count, device == "cpu")
-            _fit(run, replace(header, classes=_classes(config, dataset)), dataset, zero, parent or aid)
+            mean = dataset.mean() if config.task != "generate" else ()
+            header = replace(header, classes=_classes(config, dataset), mean=mean)
+            learner = _learner(run, header, dataset, zero, given)
+            if parent:
+                learner.load(parent.weights(learner.state(), header.classes))
+            _fit(run, header, learner, dataset, zero)
     return run.path
 
 
@@ -74,7 +82,10 @@ def resume(run: str | Path, *, data: Any = None, device: str | None = None, **se
         stored = (
             recipe_files.read(folder.config_file)["cpu"] if folder.config_file.exists() else header.config
         )
-        config = stored.updated(settings)
+        unset = (
+            key for key in RESOLVED if getattr(stored, key) == "auto"
+        )  # an earlier format's file lacks some
+        config = stored.updated({key: getattr(header.config, key) for key in unset} | settings)
         if settings.get("minutes") is not None:
             config = replace(config, minutes=(config.minutes or 0) + header.seconds / 60)
         changes = config.changes(header.config)
@@ -89,7 +100,7 @@ def resume(run: str | Path, *, data: Any = None, device: str | None = None, **se
             return folder.path
         device = device or ("cpu" if header.cpu_only else None)
         header = replace(
-            header, cpu_only=device == "cpu", data=header.data if data is None else _source(data)
+            header, cpu_only=device == "cpu", data=header.data if data is None else source_of(data)
         )
         data = _stored_source(header) if data is None else data
         with closing(_open(data, config, device_of(device), folder)) as dataset:
@@ -102,7 +113,11 @@ def resume(run: str | Path, *, data: Any = None, device: str | None = None, **se
                 say(f"Warning: the data changed ({header.count:,} images then, {dataset.count:,} now)")
                 header = replace(header, lowest=None)  # scores on other data do not compare
             header = replace(header, fingerprint=dataset.fingerprint, count=dataset.count)
-            _fit(folder, header, dataset, began - header.seconds, state)
+            learner = _learner(folder, header, dataset, zero := began - header.seconds)
+            learner.load(state)
+            state.clear()  # it would otherwise stay in memory for the whole run
+            folder.rewind(header.step)
+            _fit(folder, header, learner, dataset, zero)
     return folder.path
 
 
@@ -110,7 +125,7 @@ def readable(data: Any) -> "Data":
     return data if isinstance(data, str | os.PathLike) else np.asarray(data)
 
 
-def _source(data: Any) -> str | None:
+def source_of(data: Any) -> str | None:
     """How to find `data` again from any working folder."""
     if not isinstance(data, str | os.PathLike):
         return None
@@ -133,21 +148,23 @@ def device_of(name: str | None) -> "torch.device":
     return choose_device(name)
 
 
-def _aid(config: Config, by_name: bool) -> "tuple[Config, dict[str, torch.Tensor]]":
+def _pretrained(config: Config, asked: dict[str, Any]) -> "tuple[Config, dict[str, torch.Tensor]]":
     """The pretrained part of a new run's state. A recipe trains without one that cannot be downloaded."""
-    from ganforge.nets.aid import pretrained
+    from ganforge.nets.pretrained import pretrained
 
-    if config.aid == "none":
-        return config, {}
-    try:
-        buffers = pretrained(config.aid)
-    except UserError as error:
-        if by_name or config.aid != "resnet18":
-            raise
-        say(f"Warning: training with aid=none, which learns less detail: {error}")
-        return replace(config, aid="none"), {}
-    say(f"After {config.aid_after_images:,} images, D will also judge the features of {config.aid}")
-    return config, {f"d.buffer.aid.{name}": value for name, value in buffers.items()}
+    given: dict[str, torch.Tensor] = {}
+    for key, place in PRETRAINED.items():
+        if (name := getattr(config, key)) != "none":
+            try:
+                given |= {place + part: value for part, value in pretrained(key, name).items()}
+            except UserError as error:
+                if key in asked or name != "resnet18":
+                    raise
+                say(f"Warning: training with {key}=none, which learns less from few images: {error}")
+                config = config.updated({key: "none"})
+    if config.aid != "none":
+        say(f"After {config.aid_after_images:,} images, D will also judge the features of {config.aid}")
+    return config, given
 
 
 def _open(data: Any, config: Config, device: "torch.device", run: Run) -> "Dataset":
@@ -168,17 +185,11 @@ def _classes(config: Config, dataset: "Dataset") -> tuple[str, ...]:
     return dataset.classes if config.conditional else ()
 
 
-def _fit(
-    run: Run,
-    header: Header,
-    dataset: "Dataset",
-    zero: float,
-    start: "dict[str, torch.Tensor] | Parent",
-) -> None:
-    """`start` is the state to resume, the given part of a new one, or the run to take weights from."""
+def _learner(
+    run: Run, header: Header, dataset: "Dataset", zero: float, given: "dict[str, torch.Tensor] | None" = None
+) -> "Learner":
     from ganforge.runtime.learner import Learner
     from ganforge.runtime.plan import Plan
-    from ganforge.trainer import Trainer
 
     config = header.config
     steps_left, seconds_left = replace(header, seconds=time.monotonic() - zero).left()
@@ -195,15 +206,15 @@ def _fit(
     stored = Plan.from_json(header.plan) if header.plan else None
     counts = dataset.counts if header.classes else ()
     learner = Learner(
-        config, batches, counts, stored=stored, steps_left=steps_left, seconds_left=seconds_left, say=say
-    )
+        config, batches, counts, stored=stored, steps_left=steps_left, seconds_left=seconds_left, say=say,
+        given=given,
+    )  # fmt: skip
     say("\n".join(learner.plan.describe()))
-    if isinstance(start, Parent):
-        learner.load(start.weights(learner.state(), header.classes))
-    elif not run.saved():
-        learner.load(learner.state() | start)
-    else:
-        learner.load({name: value for name, value in start.items() if not name.startswith(MODEL)})
-        start.clear()  # the caller's copy would otherwise stay in memory for the whole run
-        run.rewind(header.step)
-    Trainer(run, replace(header, plan=learner.plan.to_json()), learner, zero).train()
+    return learner
+
+
+def _fit(run: Run, header: Header, learner: "Learner", dataset: "Dataset", zero: float) -> None:
+    from ganforge.trainer import Trainer
+
+    header = replace(header, plan=learner.plan.to_json(), held=tuple(dataset.held))
+    Trainer(run, header, learner, zero, list(dataset.held.values())).train()

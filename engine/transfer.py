@@ -23,6 +23,10 @@ class Parent:
 
     def networks(self, config: Config, asked: Mapping[str, Any]) -> Config:
         """`config` with the parent's networks. They override a recipe's, but not what was `asked` by name."""
+        if (task := self.header.config.task) != config.task:
+            raise UserError(
+                f"{self.run.path} has task = {task}; give --recipe {self.header.recipe} with --from"
+            )
         own = {key: getattr(self.header.config, key) for key in NETWORKS}
         for key, value in own.items():
             if asked.get(key) is not None and getattr(config, key) not in (value, "auto"):

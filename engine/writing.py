@@ -5,6 +5,7 @@ from collections import Counter
 
 import numpy as np
 
+from ganforge.data.selection import listed
 from ganforge.errors import UserError
 from ganforge.export.latents import latents
 from ganforge.model import GRID_PIXELS, Model, check_draw
@@ -33,9 +34,8 @@ def _characters(text: str, classes: tuple[str, ...]) -> list[list[str]]:
     if not used:
         raise UserError("the text has no characters to write")
     if unknown := [each for each in used if each not in known]:
-        more = f" and {len(unknown) - 20:,} more" * (len(unknown) > 20)
         raise UserError(
-            f"the model cannot write {', '.join(map(repr, unknown[:20]))}{more}: it has no such class among "
+            f"the model cannot write {listed(map(repr, unknown), 20)}: it has no such class among "
             f"its {len(classes):,}. Change the text, or train on data with a class for each character"
         )
     return lines

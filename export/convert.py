@@ -15,8 +15,17 @@ from ganforge.export.session import Session
 OPSET = 18
 
 
-def convert(module: nn.Module, description: Description, examples: Sequence[Tensor]) -> bytes:
-    """The ONNX form of an eval-mode CPU module, checked on `examples` (one batch of two or more an input)."""
+def convert(
+    module: nn.Module,
+    description: Description,
+    examples: Sequence[Tensor],
+    other_sizes: Sequence[Tensor] = (),
+) -> bytes:
+    """The ONNX form of an eval-mode CPU module, checked on `examples` (one batch of two or more an input).
+
+    With `other_sizes`, its one input is images [N, H, W, C] of any size, and those are checked too.
+    """
+    free = {0: "N", 1: "H", 2: "W"} if other_sizes else {0: "N"}
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.ERROR)  # the exporter reports on libraries and operators that are not in use
@@ -28,7 +37,7 @@ def convert(module: nn.Module, description: Description, examples: Sequence[Tens
                 tuple(examples),
                 input_names=list(description.inputs),
                 output_names=list(description.outputs),
-                dynamic_shapes=tuple({0: "N"} for _ in examples),
+                dynamic_shapes=tuple(dict(free) for _ in examples),
                 opset_version=OPSET,
                 verbose=False,
             )
@@ -39,18 +48,21 @@ def convert(module: nn.Module, description: Description, examples: Sequence[Tens
     graph = model.graph
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info):
         del part.metadata_props[:]  # stack traces, which would ship the paths of this machine
+    for axis, name in free.items():  # the exporter may know them only as formulas
+        graph.output[0].type.tensor_type.shape.dim[axis].dim_param = name
     onnx.helper.set_model_props(model, description.to_metadata())
     data = model.SerializeToString()
-    check(data, module, examples)
+    check(data, module, examples, *([images] for images in other_sizes))
     return data
 
 
 @torch.no_grad()
-def check(model: bytes, module: nn.Module, examples: Sequence[Tensor]) -> None:
+def check(model: bytes, module: nn.Module, *cases: Sequence[Tensor]) -> None:
     """Compare pixels, alone and in a batch: dropout or batch statistics left on would differ in one."""
     session = Session(model)
-    expected = module(*examples).numpy().astype(np.float64)
-    for count in (1, len(expected)):
-        error = np.abs(session(*(x[:count].numpy() for x in examples)) - expected[:count]).max()
-        if not error <= 1:
-            raise OnnxError(f"at batch {count} it differs from the network by {error:g} grey levels")
+    for examples in cases:
+        expected = module(*examples).numpy().astype(np.float64)
+        for count in sorted({1, len(expected)}):
+            error = np.abs(session(*(x[:count].numpy() for x in examples)) - expected[:count]).max()
+            if not error <= 1:
+                raise OnnxError(f"at batch {count} it differs from the network by {error:g} grey levels")

@@ -17,7 +17,8 @@ class Description:
     outputs: dict[str, str]
     classes: tuple[str, ...] = ()
     step: int = 0
-    fitting: dict[str, str | int] = field(default_factory=dict)  # how the training images were prepared
+    fitting: dict[str, str | float] = field(default_factory=dict)  # how the training images were prepared
+    more: dict[str, object] = field(default_factory=dict)  # what only this task has; each is stored as JSON
 
     def to_metadata(self) -> dict[str, str]:
         return {
@@ -27,4 +28,4 @@ class Description:
             "ranges": json.dumps(self.inputs | self.outputs),
             "fitting": json.dumps(self.fitting),
             "step": str(self.step),
-        }
+        } | {key: json.dumps(value) for key, value in self.more.items()}

@@ -20,14 +20,15 @@ class Batches(Protocol):
         """Make the tensors right for `step`. Called on the host before every step, in any order."""
 
 
-def take(batches: Batches, first: int, count: int, source: Tensor | None = None) -> Tensor:
-    """A copy of `count` images, from the `first` in training order. Those of one epoch are all different.
+def take(batches: Batches, first: int, count: int) -> tuple[Tensor, Tensor]:
+    """A copy of `count` images and their labels, from the `first` in training order.
 
-    With `batches.labels` as the `source`, it is their labels.
+    Those of one epoch are all different.
     """
     (steps, batch), parts = batches.order.shape, []
     for step in range(first // batch, (first + count - 1) // batch + 1):
         batches.prepare(step)
         rows = batches.order[step % steps, max(first - step * batch, 0) : first + count - step * batch]
-        parts.append((batches.images if source is None else source)[rows])
-    return torch.cat(parts)
+        parts.append((batches.images[rows], batches.labels[rows]))
+    images, labels = map(torch.cat, zip(*parts, strict=True))
+    return images, labels

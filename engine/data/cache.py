@@ -34,7 +34,7 @@ class Pixels:
         self.look, self.skipped, self.checksums = look, skipped, table[:, 0]
         self.kept = np.flatnonzero(table[:, 1])  # their places in the source
         self._shapes = table[self.kept, 1:]
-        self._offsets = np.cumsum(np.append(0, self._shapes.prod(axis=1) * look.channels))
+        self._offsets = np.cumsum(np.append(0, self._shapes.prod(axis=1) * look.shape[2]))
         self.nbytes = int(self._offsets[-1])
         self._file, self._lock = file, threading.Lock()
         self._mapped: np.ndarray | None = None
@@ -64,7 +64,7 @@ class Pixels:
         for index, at, target in zip(indices.tolist(), positions, out, strict=True):
             height, width = self._shapes[index].tolist()
             left, top, right, _ = map(int, placement((width, height), self.look, at)[0])
-            shape, skip = (len(target), width, self.look.channels), top * width * self.look.channels
+            shape, skip = (len(target), width, target.shape[2]), top * width * target.shape[2]
             if self._mapped is None:
                 rows = self.read(index, np.empty(shape, np.uint8), skip)
             else:

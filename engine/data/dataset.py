@@ -11,18 +11,21 @@ from itertools import chain
 import numpy as np
 import torch
 
-from ganforge.data.batches import Batches
+from ganforge.data.batches import Batches, take
 from ganforge.data.cache import Pixels, load_pixels
 from ganforge.data.decoding import probe
 from ganforge.data.limits import cpu_count, free_memory
 from ganforge.data.order import Order
 from ganforge.data.resident import ResidentBatches
+from ganforge.data.selection import nfc
 from ganforge.data.settings import DataSettings, Say
-from ganforge.data.sources import JPEGS, Data, Source, checksum, open_source, suffix_of
+from ganforge.data.sources import JPEGS, Data, Source, checksum, digest, open_source, suffix_of
 from ganforge.data.stream import SLOTS, StreamedBatches
+from ganforge.data.validation import held_out
 from ganforge.errors import UserError
 
 BLOCK_BYTES = 16 << 20  # moved to the device at a time: large enough to spread the cost of a hand-over
+MEAN_PIXELS = 2**24
 DALI_CURE = "pip install 'ganforge[dali]'"
 
 
@@ -48,14 +51,15 @@ def choose_loader(
         loader = "cache" if settings.fit == "patch" else "resident"
     elif loader == "auto":
         # A GPU decodes only JPEG.
-        suits = device.type == "cuda" and 2 * sum(suffix_of(n) in JPEGS for n in source.names) > len(
-            source.names
-        )
+        jpegs = sum(suffix_of(name) in JPEGS for name in source.names)
+        suits = device.type == "cuda" and 2 * jpegs > len(source.names) and source.whole
         loader = "dali" if suits and has_dali() else "cache"
         why = f" ({over}{f'; to skip the cache, {DALI_CURE}' if suits and loader == 'cache' else ''})"
     elif loader == "resident" and (nbytes > budget or settings.fit == "patch"):
         cause = "fit=patch cuts new patches for every step" if settings.fit == "patch" else over
         raise UserError(f"loader=resident is not possible: {cause}. Set loader=auto.")
+    elif loader == "dali" and not source.whole:
+        raise UserError("loader=dali does not read pairs. Set loader=auto.")
     elif loader == "dali" and not has_dali():
         raise UserError(f"loader=dali needs NVIDIA DALI, on Linux: {DALI_CURE}. Or set loader=auto.")
     told = {
@@ -70,14 +74,16 @@ class Dataset:
     """An open set of images. `count` includes, with DALI alone, bad files that have not been met yet."""
 
     def __init__(self, source: Source, settings: DataSettings, device: torch.device, say: Say) -> None:
-        self._source, self._device, self._say = source, device, say
+        self._device, self._say = device, say
         self._workers, self._open = settings.workers or cpu_count(), ExitStack()
         self._look, image_bytes = probe(source, settings)
-        self.size, self.channels, self.background = (
-            self._look.size,
-            self._look.channels,
-            self._look.background,
-        )
+        look = self._look
+        self.size, self.channels, self.background = look.size, look.channels, look.background
+        self.input_channels = look.inputs or 1
+        self.held: dict[str, np.ndarray] = {}  # the pictures that a paired task is scored on, by name
+        if settings.task != "generate":
+            source, self.held = held_out(source, look, settings.validation)
+        self._source = source
         self.loader, told = choose_loader(source, len(source.names) * image_bytes, settings, device)
         self._host_budget = memory_budget(settings, torch.device("cpu"))
         self._pixels: Pixels | None = None
@@ -90,6 +96,10 @@ class Dataset:
             self._open.callback(pixels.close)
             self.fingerprint = source.fingerprint(map(int, pixels.checksums))
             labels, skipped = [labels[row] for row in pixels.kept], pixels.skipped
+        if self.held:
+            self.fingerprint = digest(
+                [self.fingerprint], map(nfc, self.held), map(checksum, self.held.values())
+            )
         if not labels:
             self.close()
             raise source.nothing_usable(skipped)
@@ -104,6 +114,8 @@ class Dataset:
         kind = {1: "grey", 3: "colour", 4: "colour with alpha"}[self.channels]
         classes = f" in {len(self.classes):,} classes" if len(self.classes) > 1 else ""
         say(f"Data: {self.count:,} images{classes}, {self.size[0]}x{self.size[1]} {kind}, {told}")
+        if self.held:
+            say(f"Held out, to choose the best checkpoint: {len(self.held)} more")
         for line in source.remarks(labels, skipped, most=10):
             say(line)
 
@@ -162,6 +174,14 @@ class Dataset:
             stream = StreamedBatches(fill, (steps, batch, *look.shape), self._device, threads=SLOTS - 1)
         self._open.callback(stream.close)
         return stream
+
+    def mean(self) -> tuple[float, ...]:
+        """The level of each channel, over as many images as settle it. Of pairs, the targets'."""
+        count = min(self.count, max(64, MEAN_PIXELS // math.prod(self.size)))
+        batches = self.batches(8, seed=0)
+        parts = (take(batches, first, min(8, count - first))[0] for first in range(0, count, 8))
+        total = sum(part[..., : self.channels].float().mean((1, 2)).sum(0) for part in parts)
+        return tuple(torch.as_tensor(total / count).tolist())
 
     def close(self) -> None:
         """Stop the loaders' threads, and release files and memory."""

@@ -23,7 +23,7 @@ from rich.progress import Progress
 
 from ganforge.data.ink import paper_of
 from ganforge.data.limits import cpu_count
-from ganforge.data.pictures import Look, Raw, Size, decode, open_image, viewed
+from ganforge.data.pictures import Look, Raw, Size, decode, has_colour, open_image, viewed
 from ganforge.data.settings import DataSettings
 from ganforge.data.sources import Source, checksum
 from ganforge.errors import UserError
@@ -54,30 +54,34 @@ def read(source: Source, name: str) -> Raw:
 
 def _paper(source: Source, look: Look, sample: list[int]) -> int:
     """Black if most of these images are light ink on dark, else white."""
-    papers = [255]
+    papers = []
     for name in (source.names[index] for index in sample):
         with suppress(UserError, OSError):  # reported when the image is decoded
             levels = np.asarray(viewed(source.read(name), look, False)[0])
             # A tight crop shows neither for certain: its usual grey decides.
-            papers += [paper_of(levels, 255 * int(np.median(levels) > 64))] * 2
-    return statistics.mode(papers)
+            papers.append(paper_of(levels, 255 * int(np.median(levels) > 64)))
+    return 0 if 2 * papers.count(0) > len(papers) else 255
 
 
 def probe(source: Source, settings: DataSettings) -> tuple[Look, int]:
     """Resolve size and channels from an even sample; also estimate the bytes of one decoded image."""
     look = Look((16, 16), 3, "stretch", "smooth", settings.background, settings.white_level)
-    count, sizes, skipped, grey = len(source.names), list[Size](), {}, settings.channels == "auto"
+    count, sizes, skipped, paired = len(source.names), list[Size](), {}, settings.task == "translate"
+    given = [settings.channels, settings.input_channels if paired else 0]
+    if given[0] == "auto" and (settings.fit == "ink" or settings.task == "colorize"):
+        given[0] = 1 if settings.fit == "ink" else 3
+    grey = [each == "auto" for each in given]  # as far as has been seen, of the targets and the inputs
     sample = np.linspace(0, count - 1, min(count, SAMPLE), dtype=int).tolist()
     for tried, index in enumerate(chain(sample, range(count))):  # past the sample only to find one image
         name = source.names[index]
         if sizes and (
-            tried >= len(sample) or not (grey or settings.size == "auto" or settings.fit == "patch")
+            tried >= len(sample) or not (any(grey) or settings.size == "auto" or settings.fit == "patch")
         ):
             break
         try:
-            if grey or not sizes:
+            if any(grey) or not sizes:
                 picture, size = decode(source.read(name), look, name in source.maybe_masks)
-                grey = grey and np.ptp(picture, axis=2).max() <= 3  # grey saved as colour keeps a trace
+                grey = [was and not has_colour(picture[..., 3 * i :][..., :3]) for i, was in enumerate(grey)]
                 sizes.append(size)
             else:
                 with suppress(Exception):  # whatever is wrong is reported when the image is decoded
@@ -88,18 +92,21 @@ def probe(source: Source, settings: DataSettings) -> tuple[Look, int]:
         raise source.nothing_usable(skipped)
     side = min(max(round(statistics.median_low(map(min, sizes)) / 8), 1) * 8, AUTO_SIDE)
     suited = sizes[0] if len(set(sizes)) == 1 and all(4 <= s <= AUTO_SIDE for s in sizes[0]) else (side, side)
+    channels, inputs = (
+        each if isinstance(each, int) else 1 if plain else 3 for each, plain in zip(given, grey, strict=True)
+    )
     look = look._replace(
         size=suited if settings.size == "auto" else settings.size,
-        channels=(1 if grey or settings.fit == "ink" else 3)
-        if settings.channels == "auto"
-        else settings.channels,
+        channels=channels,
+        inputs=inputs,
+        colourful=settings.task == "colorize",
         fit=settings.fit,
         resample=settings.resample,
     )
     if look.fit == "ink":
         look = look._replace(background=_paper(source, look, sample[:: -(-len(sample) // PAPER_SAMPLE)]))
     own_pixels = int(statistics.mean(map(math.prod, sizes))) if look.fit == "patch" else 0
-    return look, max(math.prod(look.size), own_pixels) * look.channels
+    return look, max(math.prod(look.size), own_pixels) * look.shape[2]
 
 
 def _decode_chunk(source: Source, look: Look, indices: range) -> Chunk:

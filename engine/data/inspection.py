@@ -11,11 +11,12 @@ import numpy as np
 from PIL import Image
 
 from ganforge.data.decoding import decode_all, probe
-from ganforge.data.pictures import Look, Size, open_image, window
+from ganforge.data.pictures import Look, Size, window
 from ganforge.data.selection import listed
 from ganforge.data.settings import DataSettings, Say
 from ganforge.data.sources import SHEET, Data, Source, open_source, printable
 from ganforge.errors import UserError
+from ganforge.pictures import alike, as_image
 
 SHEET_IMAGES = 144
 TILE = 128
@@ -64,9 +65,15 @@ def _pictures(
         offset = 0
         for (_, height, width, own_width, own_height), (name, label) in zip(chunk.rows, items, strict=False):
             if height:
-                picture = np.ndarray((height, width, look.channels), np.uint8, chunk.pixels, offset)
+                picture = np.ndarray((height, width, look.shape[2]), np.uint8, chunk.pixels, offset)
                 offset += picture.size
                 yield name, label, picture, (own_width, own_height)
+
+
+def _shown(picture: np.ndarray, look: Look) -> Image.Image:
+    """A pair is shown side by side, with its input on the left."""
+    target, given = np.split(picture, [look.channels], 2)
+    return as_image(np.hstack(alike(given, target)) if look.inputs else target)
 
 
 def _contact_sheet(tiles: list[Image.Image]) -> Image.Image:
@@ -91,7 +98,7 @@ def inspect(data: Data, settings: DataSettings, out: Path | None = None, say: Sa
             (out / SHEET).touch()  # first, so that even half-written output is never taken for data
         for name, label, picture, own_size in _pictures(source, look, image_bytes, settings.workers, skipped):
             if out:
-                image, path = open_image(window(picture, look)), out / f"{name}.png"
+                image, path = _shown(window(picture, look), look), out / f"{name}.png"
                 path.parent.mkdir(parents=True, exist_ok=True)
                 image.save(path, compress_level=1)
                 if len(labels) % stride == 0:

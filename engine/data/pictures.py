@@ -7,13 +7,13 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageFilter, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageFilter
 
-from ganforge.data import ink
+from ganforge.data import deep, ink
 from ganforge.data.levels import WhiteLevel, file_range, to_uint8
 from ganforge.errors import UserError
+from ganforge.pictures import as_image
 
-Raw = bytes | np.ndarray  # an image file, or uint8 [H, W] or [H, W, C]
 Size = tuple[int, int]  # width, height
 
 # Pillow's other readers are rare or, like EPS, start other programs.
@@ -22,6 +22,23 @@ MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 FILTERS = dict.fromkeys(("smooth", "soft"), Image.Resampling.BICUBIC) | {"nearest": Image.Resampling.NEAREST}
 SOFTEN = ImageFilter.GaussianBlur(0.7)
 CENTRE = (0.5, 0.5)
+SIDE_BY_SIDE = 1.8  # times its height is the least width of an image that is taken for two; over 16:9
+
+
+class Half(NamedTuple):
+    """Of an image that holds two."""
+
+    whole: "Raw"
+    right: bool
+    sure: bool  # that it does, whatever its shape
+
+
+class Pair(NamedTuple):
+    target: "Raw"
+    input: "Raw"
+
+
+Raw = bytes | np.ndarray | Half | Pair  # bytes are an image file; an array is uint8 [H, W] or [H, W, C]
 
 
 class Look(NamedTuple):
@@ -33,10 +50,12 @@ class Look(NamedTuple):
     resample: str
     background: int  # under fit = "ink", the paper of most of the set: 0 or 255
     white_level: WhiteLevel
+    inputs: int = 0  # channels of a `Pair`'s input, which follow its target's
+    colourful: bool = False  # an image with no colour is of no use
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        return self.size[1], self.size[0], self.channels
+        return self.size[1], self.size[0], self.channels + self.inputs
 
     @property
     def plain(self) -> bool:
@@ -49,10 +68,18 @@ class Look(NamedTuple):
 
 
 def open_image(raw: Raw) -> Image.Image:
-    """Reads the header alone."""
+    """Reads the header alone. Of a half it is the whole's, and of a pair the target's."""
+    if isinstance(raw, Half | Pair):
+        return open_image(raw[0])
     if isinstance(raw, np.ndarray):
-        return Image.fromarray(raw[..., 0] if raw.shape[2:] == (1,) else raw)
+        return as_image(raw)
     return Image.open(io.BytesIO(raw), formats=FORMATS)
+
+
+def has_colour(picture: np.ndarray) -> bool:
+    """Of uint8 [H, W, 3]. Grey that was saved as colour keeps a trace of it."""
+    red, green, blue = picture.astype(np.int16).transpose(2, 0, 1)
+    return max(np.abs(red - green).max(), np.abs(blue - green).max()) > 3
 
 
 @lru_cache(16)
@@ -69,7 +96,7 @@ def to_srgb(profile: bytes | None, mode: str) -> ImageCms.ImageCmsTransform | No
 
 def orientation(image: Image.Image) -> int:
     """EXIF's: 1 is upright, and 5 to 8 exchange width and height."""
-    with suppress(Exception):  # as in `_viewed`
+    with suppress(Exception):  # as in `deep.upright`
         return image.getexif().get(ExifTags.Base.Orientation, 1)
     return 1
 
@@ -86,23 +113,20 @@ def _reduce(image: Image.Image, look: Look) -> tuple[float, ...] | None:
     return (columns - width) * (turn in (2, 3, 6, 7)), (rows - height) * (turn in (3, 4, 7, 8)), width, height
 
 
-def _viewed(image: Image.Image, look: Look, maybe_mask: bool) -> Image.Image:
+def _plain(raw: Raw, image: Image.Image, look: Look, maybe_mask: bool) -> Image.Image:
     """Upright, 8-bit and sRGB, with the channels of `look`; ink is grey."""
-    # Pillow keeps only the high byte of 16-bit colour.
-    narrowed = image.mode.startswith("RGB") and ";16" in str(getattr(image, "tile", ""))
-    image.load()
-    with suppress(Exception):  # broken EXIF fails in many ways, and viewers show the picture anyway
-        ImageOps.exif_transpose(image, in_place=True)
+    narrowed, profile = deep.is_colour(image), image.info.get("icc_profile")
+    deep.upright(image)
     if maybe_mask and (image.mode.startswith("I") or image.getcolors(256)):
         raise UserError("a mask, judging by its few colours and the photo of the same name")
-    if narrowed and 0 < np.asarray(image)[..., :3].max() < 16:
-        raise UserError("16-bit colour that uses 12 bits at most would be black: rescale it")
-    if image.mode.startswith(("I", "F")):
-        values = np.asarray(image)
+    if deep.is_grey(image) or (narrowed and look.white_level != "auto"):
+        values = deep.values(image, lambda: open_image(raw))
         image = Image.fromarray(to_uint8(values, *file_range(values, look.white_level)))
+    elif narrowed and 0 < np.asarray(image)[..., :3].max() < 16:
+        raise UserError("16-bit colour that uses 12 bits at most would be black: set white_level")
     if image.has_transparency_data or image.mode == "P":
         image = image.convert("RGBA")
-    if transform := to_srgb(image.info.get("icc_profile"), image.mode):
+    if transform := to_srgb(profile, image.mode):
         image = transform.apply(image)
     if look.fit == "ink":
         return ink.on_paper(image)
@@ -136,6 +160,20 @@ def window(picture: np.ndarray, look: Look, at: tuple[float, float] = CENTRE) ->
     return picture[int(top) : int(bottom), int(left) : int(right)]
 
 
+def _half(image: Image.Image, which: Half, look: Look) -> Image.Image:
+    def check(width: int, height: int) -> None:
+        if not which.sure and width < SIDE_BY_SIDE * height:
+            raise UserError(
+                "too narrow for an input and a target side by side. If it is one, set pairs=left-right; "
+                "or put the images in input/ and target/"
+            )
+
+    check(max(image.size), min(image.size))  # most are refused before they are decoded and turned
+    check(*(image := _plain(which, image, look, False)).size)
+    left = (image.width - image.width // 2) * which.right
+    return image.crop((left, 0, left + image.width // 2, image.height))
+
+
 def viewed(raw: Raw, look: Look, maybe_mask: bool) -> tuple[Image.Image, Size, tuple[float, ...] | None]:
     """The image before it is fitted, its own size, and what `_reduce` returns.
 
@@ -144,8 +182,10 @@ def viewed(raw: Raw, look: Look, maybe_mask: bool) -> tuple[Image.Image, Size, t
     try:
         image = open_image(raw)
         native = image.size
+        if isinstance(raw, Half):
+            return (half := _half(image, raw, look)), half.size, None
         reduced = _reduce(image, look) if look.fit != "patch" and look.plain else None
-        return _viewed(image, look, maybe_mask), native, reduced
+        return _plain(raw, image, look, maybe_mask), native, reduced
     except (UserError, MemoryError):
         raise
     except Image.UnidentifiedImageError:
@@ -158,12 +198,32 @@ def viewed(raw: Raw, look: Look, maybe_mask: bool) -> tuple[Image.Image, Size, t
 
 def decode(raw: Raw, look: Look, maybe_mask: bool = False) -> tuple[np.ndarray, Size]:
     """uint8 [H, W, C], and the image's own size. An image that patches are cut from keeps that size."""
+    if not isinstance(raw, Pair):
+        picture, native, _ = _fitted(raw, look, maybe_mask)
+        if look.colourful and not has_colour(picture):
+            raise UserError("it has no colour to learn")
+        return picture, native
+    target, native, aspect = _fitted(raw.target, look, False)
+    try:
+        given, size, its_aspect = _fitted(raw.input, look._replace(channels=look.inputs or 3), False)
+    except UserError as error:
+        raise UserError(f"its input is unusable ({error})") from None
+    slack = 1 + 1 / min(*native, *size) + 0.01  # for rounding, when one was scaled from the other
+    if given.shape[:2] != target.shape[:2] or (
+        look.fit != "stretch" and not 1 / slack <= aspect / its_aspect <= slack
+    ):
+        raise UserError("its input has another shape. If both show the same scene, set fit=stretch")
+    return np.concatenate([target, given], 2), native
+
+
+def _fitted(raw: Raw, look: Look, maybe_mask: bool) -> tuple[np.ndarray, Size, float]:
+    """What `decode` returns of one image, and its upright width over its height."""
     image, native, reduced = viewed(raw, look, maybe_mask)
+    x, y, width, height = reduced or (0, 0, *image.size)
     if look.fit == "ink":
         image = ink.fitted(image, look.size, look.background, FILTERS[look.resample])
         image = image.convert(MODES[look.channels])
     elif look.fit != "patch" or image.width < look.size[0] or image.height < look.size[1]:
-        x, y, width, height = reduced or (0, 0, *image.size)
         (left, top, right, bottom), size = placement((width, height), look)
         box = (x + left, y + top, x + right, y + bottom)
         image = image.resize(size, FILTERS[look.resample], box, reducing_gap=3)
@@ -172,4 +232,5 @@ def decode(raw: Raw, look: Look, maybe_mask: bool = False) -> tuple[np.ndarray, 
             padded.paste(image, ((look.size[0] - size[0]) // 2, (look.size[1] - size[1]) // 2))
             image = padded
     picture = np.atleast_3d(np.asarray(image.filter(SOFTEN) if look.resample == "soft" else image))
-    return picture * (picture[..., 3:] > 0) if look.channels == 4 else picture, native  # no junk under alpha
+    picture = picture * (picture[..., 3:] > 0) if look.channels == 4 else picture  # no junk under alpha
+    return picture, native, width / height

@@ -29,6 +29,11 @@ def listed(names: Iterable[str], most: int = 8) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
+def lot(name: str) -> float:
+    """In [0, 1), by name, so that adding photos moves none across a split."""
+    return zlib.crc32(os.fsencode(nfc(name))) * 2654435761 % 2**32 / 2**32  # spreads CRC's linear bits
+
+
 def by_patterns(names: list[str], settings: DataSettings) -> list[str]:
     """A pattern matches any run of whole parts of a path, in either case."""
     for key, patterns in (("include", settings.include), ("exclude", settings.exclude)):
@@ -103,10 +108,7 @@ def by_class(
         raise UserError("holdout is for data with no split of its own, and this has one. Remove the setting.")
     rows = [i for i, label in enumerate(labels) if label in wanted] if wanted else range(len(names))
     if settings.holdout and settings.split != "all":
-        # By name, so that adding photos moves none across. The multiplication spreads CRC's linear bits.
-        draws = (zlib.crc32(os.fsencode(nfc(names[i]))) * 2654435761 % 2**32 / 2**32 for i in rows)
-        test = settings.split == "test"
-        rows = [i for i, draw in zip(rows, draws, strict=True) if (draw < settings.holdout) == test]
+        rows = [i for i in rows if (lot(names[i]) < settings.holdout) == (settings.split == "test")]
     return [names[i] for i in rows], [labels[i] for i in rows]
 
 

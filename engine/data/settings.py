@@ -15,9 +15,15 @@ FITTING = ("fit", "resample", "background")  # with size and channels, how a mod
 
 @dataclass(frozen=True)
 class DataSettings:
+    # What is learned from them
+    task: Literal["generate", "colorize", "translate"] = "generate"
+    pairs: Literal["auto", "left-right", "right-left"] = "auto"  # input and target, in one image
+    validation: float = 0.08  # share of a paired task's images that is held out, to choose the best model
+
     # What a picture looks like
     size: tuple[int, int] | Literal["auto"] = "auto"  # width, height; auto is 64x64, or less for tiny images
     channels: int | Literal["auto"] = "auto"  # 1 grey, 3 colour, 4 with alpha; auto is 1 or 3
+    input_channels: int | Literal["auto"] = "auto"  # the same, of a paired task's inputs
     # patch: random windows at native resolution; ink: a written character, cropped to its strokes
     fit: Literal["crop", "pad", "stretch", "patch", "ink"] = "crop"
     resample: Literal["smooth", "nearest", "soft"] = "smooth"  # nearest keeps pixel art crisp; soft blurs
@@ -43,6 +49,9 @@ class DataSettings:
         rules = {
             "size": (sized, f"between 1 and {MAX_SIDE} on each side"),
             "channels": (self.channels in ("auto", 1, 3, 4), "1, 3, 4 or auto"),
+            "input_channels": (self.input_channels in ("auto", 1, 3, 4), "1, 3, 4 or auto"),
+            "validation": (0 < self.validation <= 0.5, "above 0 and at most 0.5"),
+            "fit": (self.task == "generate" or self.fit != "ink", "crop, pad, stretch or patch for pairs"),
             "background": (0 <= self.background <= 255, "between 0 and 255"),
             "white_level": (self.white_level == "auto" or 0 < self.white_level < math.inf, "above 0"),
             "holdout": (0 <= self.holdout < 1, "at least 0 and below 1"),
@@ -50,6 +59,8 @@ class DataSettings:
             "cache_gb": (0 < self.cache_gb < math.inf, "above 0"),
             "workers": (0 <= self.workers <= 1024, "between 0 and 1024"),
         }
+        if self.task == "colorize":
+            rules["channels"] = self.channels in ("auto", 3), "3 to colourise"
         for key, (valid, rule) in rules.items():
             if not valid:
                 raise UserError(f"{key} must be {rule}, not {getattr(self, key)!r}.")

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ganforge.data import demo
+from ganforge.data import demo, pairs
 from ganforge.data.folders import cache_root
-from ganforge.data.pictures import Raw
+from ganforge.data.pictures import Half, Pair, Raw
 from ganforge.data.public import PUBLIC, download
 from ganforge.data.records import Records, companion, from_array, kind_of, read_records
 from ganforge.data.selection import SPLITS, Layout, by_class, by_patterns, by_split, class_notes, listed, nfc
@@ -48,6 +48,10 @@ def suffix_of(name: str) -> str:
 
 
 def checksum(raw: Raw) -> int:
+    if isinstance(raw, Pair):
+        return zlib.crc32(repr([*map(checksum, raw)]).encode())
+    if isinstance(raw, Half):
+        return checksum(raw.whole) ^ raw.right
     return zlib.crc32(raw if isinstance(raw, bytes) else raw.tobytes())
 
 
@@ -76,6 +80,9 @@ class Source:
     class_folders: set[str] = field(default_factory=set)
     file_sizes: list[int] = field(default_factory=list)
     stamp: str = ""  # changes when any file in use does; empty for data in memory, which needs no cache
+    splits: set[str] = field(default_factory=set)  # that the data has, whichever is in use
+    partners: dict[str, str] = field(default_factory=dict)  # a target's name: its input's
+    whole: bool = True  # each image is all of one file or record
 
     def fingerprint(self, checksums: Iterable[int]) -> str:
         """The same wherever the data is put. `checksums` is consumed only if the data is small enough."""
@@ -175,6 +182,20 @@ def _split_of(name: str, kind: str | None, layout: Layout) -> str:
     return layout.place(folder)[0]
 
 
+def _targets(source: Source, names: list[str], settings: DataSettings) -> list[str]:
+    """Of data with folders of inputs and targets, the targets that can be used. Otherwise all the names."""
+    source.partners, others, alone = pairs.matched(names)
+    if settings.task == "colorize" and alone:
+        source.notes.append(f"Used without a partner, since colour is enough: {listed(alone)}")
+    else:
+        others |= alone
+    source.skipped |= others
+    unused = {*others, *source.partners.values()}
+    if not (targets := [name for name in names if name not in unused]):
+        raise source.nothing_usable({})
+    return targets
+
+
 def _from_tree(title: str, tree: Tree, only: str | None, settings: DataSettings) -> Source:
     source = Source(title, [], [], tree.read, skipped={} if only else dict(tree.unreadable))
     # Our own output never becomes training data.
@@ -194,19 +215,25 @@ def _from_tree(title: str, tree: Tree, only: str | None, settings: DataSettings)
     every, packs = _sort_files(tree, sorted(found, key=nfc), source)
     if not every:
         raise source.nothing_usable({})
+    paired = settings.task != "generate" and not packs
+    every = _targets(source, every, settings) if paired else every
     layout, names = Layout(every), by_patterns(every, settings)
-    splits = [] if only else [_split_of(name, packs.get(name), layout) for name in names]
-    splits = [] if set(splits) == {"train"} else splits
+    splits = [pairs.split_of(n) if paired else _split_of(n, packs.get(n), layout) for n in names if not only]
+    splits = (
+        [] if set(splits) == {"train"} or (paired and len(set(map(pairs.split_of, every))) == 1) else splits
+    )
+    source.splits = set(splits)
     names = by_split(names, splits, settings, source.notes)
     if packs:
         _add_records(source, tree, {name: packs[name] for name in names}, layout, settings)
     else:
         _add_pictures(source, tree, names, every, layout)
     source.names, source.labels = by_class(source.names, source.labels, settings, divided=any(splits))
-    if not (packs or settings.classes or settings.include or settings.exclude):
+    if not (packs or paired or settings.classes or settings.include or settings.exclude):
         inner = (folder for folder in tree.folders if not any(run.startswith(folder) for run in ours))
         source.class_folders = {layout.place(folder)[1] for folder in inner if not folder.startswith(ours)}
-    files = names if packs else source.names
+    inputs = [source.partners[name] for name in source.names if name in source.partners]
+    files = names if packs else source.names + inputs
     source.file_sizes = [tree.files[name][0] for name in files]
     edits = (tree.files[name][1] for name in files)
     source.stamp = digest([tree.root], source.names, sorted(source.maybe_masks), source.file_sizes, edits)
@@ -216,7 +243,20 @@ def _from_tree(title: str, tree: Tree, only: str | None, settings: DataSettings)
 def open_source(
     data: Data, settings: DataSettings, exclude: Iterable[str | os.PathLike[str]], say: Say
 ) -> Source:
-    """List the chosen images without decoding any. A path that exists wins over a set's name."""
+    """List the chosen images. A path that exists wins over a set's name."""
+    source = _listed(data, settings, exclude, say)
+    if settings.task != "generate":
+        source.read, source.whole = pairs.reader(
+            source.read, source.names, source.partners, settings, source.notes
+        )
+        source.labels = [""] * len(source.names)
+        source.stamp = source.stamp and digest([source.stamp, settings.pairs])
+    return source
+
+
+def _listed(
+    data: Data, settings: DataSettings, exclude: Iterable[str | os.PathLike[str]], say: Say
+) -> Source:
     if isinstance(data, np.ndarray):
         try:
             records = from_array(data, settings.white_level)

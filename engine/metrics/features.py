@@ -11,8 +11,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from ganforge import hub
 from ganforge.errors import UserError
-from ganforge.hub import WEIGHTS, download
 from ganforge.metrics.dino import class_token
 from ganforge.rendering import true_fp32
 from ganforge.runtime.plan import native_precision
@@ -74,10 +74,5 @@ def network(features: str, size: tuple[int, int], device: torch.device) -> Netwo
     """`features` is dinov2, inception, or a folder that holds a DINOv2 model."""
     if features == "inception":
         return _inception(device)
-    if features == "dinov2":
-        return _dino(DINO, download(DINO, "--features"), size, device)
-    if not (file := Path(features, WEIGHTS).expanduser()).is_file():
-        raise UserError(
-            f"--features must be dinov2, inception or a folder with a {WEIGHTS}, not {features!r}"
-        )
-    return _dino(str(features), file, size, device)
+    file = hub.weights(features, "dinov2", DINO, "--features", other="inception")
+    return _dino(DINO if features == "dinov2" else str(features), file, size, device)

@@ -33,39 +33,48 @@ def variance(features: Tensor, labels: Tensor) -> float:
     return (features - means[rows]).square().sum().item() / (len(labels) - len(classes))
 
 
+class RandomFeatures:
+    """uint8 [N, H, W, C] -> the mean of every channel of every layer of a fixed, random network."""
+
+    def __init__(self, channels: int, device: torch.device) -> None:
+        self.filters = [
+            torch.from_numpy(latents(SEED, range(b), a * 9)).view(b, a, 3, 3).to(device) / (4.5 * a) ** 0.5
+            for a, b in itertools.pairwise((channels, *WIDTHS))
+        ]
+
+    def __call__(self, images: Tensor) -> Tensor:
+        x, means = images.to(self.filters[0].device).permute(0, 3, 1, 2) / 127.5 - 1, []
+        x = F.avg_pool2d(x, [-(-side // SIDE) for side in x.shape[2:]])
+        for weight in self.filters:
+            x = F.conv2d(x, weight, stride=2, padding=1).relu_()
+            means.append(x.mean((2, 3)))
+        return torch.cat(means, 1).cpu()
+
+
+def unit_of(real: Tensor) -> Tensor:
+    """What to measure each feature in."""
+    return real.std(0) + 0.01 * real.mean() + 1e-6
+
+
 class Monitor:
     def __init__(self, batches: Batches, count: int | None, counts: list[int], flip: bool = False) -> None:
         """`count` is of the training images, or None for endless patches; `counts` of the model's classes."""
         self.device, (height, width, channels) = batches.images.device, batches.images.shape[1:]
         self.labels = in_proportion(counts, min(max(PIXELS // (height * width), FEWEST), MOST) // 2).repeat(2)
         self.count = len(self.labels)
-        self.filters = [
-            torch.from_numpy(latents(SEED, range(b), a * 9)).view(b, a, 3, 3).to(self.device)
-            / (4.5 * a) ** 0.5
-            for a, b in itertools.pairwise((channels, *WIDTHS))
-        ]
+        self.features = RandomFeatures(channels, self.device)
         count, length = max(2, min(count or 2 * MOST, 2 * self.count)), batch_length(width, height)
         features, labels = list[Tensor](), list[Tensor]()
         for first in range(0, count, length):
-            span = first, min(length, count - first)
-            part, classes = take(batches, *span), take(batches, *span, batches.labels).cpu() * bool(counts)
+            part, classes = take(batches, first, min(length, count - first))
             features += map(self.features, (part, part.flip(2))[: 1 + flip])
-            labels += [classes] * (1 + flip)
+            labels += [classes.cpu() * bool(counts)] * (1 + flip)
         real = torch.cat(features)
-        self.unit = real.std(0) + 0.01 * real.mean() + 1e-6
+        self.unit = unit_of(real)
         self.real = Gaussian.of(real / self.unit)
         classes = torch.cat(labels)
         self.by_class = len(classes.unique()) < len(classes)  # one image of each shows no variance within it
         self.variance = max(variance(real / self.unit, classes * self.by_class), 1e-6)
-
-    def features(self, images: Tensor) -> Tensor:
-        """uint8 [N, H, W, C] -> the mean of every channel of every layer."""
-        x, means = images.to(self.device).permute(0, 3, 1, 2) / 127.5 - 1, []
-        x = F.avg_pool2d(x, [-(-side // SIDE) for side in x.shape[2:]])
-        for weight in self.filters:
-            x = F.conv2d(x, weight, stride=2, padding=1).relu_()
-            means.append(x.mean((2, 3)))
-        return torch.cat(means, 1).cpu()
 
     def __call__(self, model: Model) -> Score:
         batches = model.render(latents(SEED, range(self.count), model.latent), self.labels)

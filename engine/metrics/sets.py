@@ -89,7 +89,7 @@ def of_data(dataset: Dataset, most: int, what: str, supply: int | None = None) -
     """All of its images, or `supply`, in one fixed, shuffled order; or the first `most` of those."""
     count = check_count(min(supply or dataset.count, most, MOST), what)
     batches = dataset.batches(BATCH, seed=0)
-    return Pictures(count, lambda first, length: take(batches, first, length).numpy())
+    return Pictures(count, lambda first, length: take(batches, first, length)[0].numpy())
 
 
 def of_model(model: Model, count: int, seed: int, real: Dataset) -> Pictures:

@@ -4,12 +4,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ganforge.nets import colour as colours
+
 NAMES = ("smd", "tenengrad", "laplacian")
 
 
 def luma(colour: Tensor) -> Tensor:
     """uint8 [N, 3, H, W] as BT.601 grey levels from 0 to 255, [N, H, W]."""
-    return 0.299 * colour[:, 0] + 0.587 * colour[:, 1] + 0.114 * colour[:, 2]
+    return colours.luma(colour, 1)[:, 0]
 
 
 def sharpness(grey: Tensor) -> Tensor:

@@ -24,18 +24,25 @@ def generator(config: Config, inputs: int) -> nn.Module:
     return chain
 
 
-def _discriminator(config: Config, sizes: list[int], k: int, outputs: int, stem: bool = False) -> nn.Module:
-    """Each block halves the map, but for a `stem`. An odd `k` pads as "same" does, and so rounds up."""
+def _discriminator(
+    config: Config, sizes: list[int], k: int, outputs: int, stem: bool = False, plain: bool = False
+) -> nn.Module:
+    """Each block halves the map, but for a `stem`. An odd `k` pads as "same" does, and so rounds up.
+
+    A `plain` one is Radford's, which has no bias even in the blocks without BatchNorm.
+    """
     left = halved(config, len(sizes) - stem, up=k % 2 == 1)
     return BlockChain(
-        judging(config, config.channels, sizes[0], k, 1 if stem else 2, (k - 1) // 2, first=True),
+        judging(
+            config, config.channels, sizes[0], k, 1 if stem else 2, (k - 1) // 2, first=True, plain=plain
+        ),
         *(judging(config, a, b, k, 2, (k - 1) // 2) for a, b in pairwise(sizes)),
-        ConvBlock(nn.Conv2d(sizes[-1], outputs, left, bias=config.network != "dcgan")),
+        ConvBlock(nn.Conv2d(sizes[-1], outputs, left, bias=not plain)),
     )
 
 
 def discriminator(config: Config, outputs: int) -> nn.Module:
-    return initialised(_discriminator(config, widths(config), 4, outputs))
+    return initialised(_discriminator(config, widths(config), 4, outputs, plain=True))
 
 
 def discriminator_3x3(config: Config, outputs: int) -> nn.Module:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import register_parametrization
 
 from ganforge.config import Config
-from ganforge.nets import dcgan, resnet
+from ganforge.nets import dcgan, lsgan, resnet, unet
 from ganforge.nets.aid import Aid
 from ganforge.nets.layers import ClassVectors, SpectralNorm
 
@@ -20,6 +20,7 @@ FAMILIES = {
     "dcgan-5x5": (dcgan.generator_5x5, dcgan.discriminator_5x5),
     "resnet": (resnet.generator, resnet.discriminator),
 }
+PAIRED = {"unet": (unet.UNet, unet.discriminator), "lsgan": (lsgan.Shallow, lsgan.discriminator)}
 
 
 class Generator(nn.Module):
@@ -30,7 +31,7 @@ class Generator(nn.Module):
 
     def __init__(self, config: Config, classes: int = 0) -> None:
         super().__init__()
-        self.width, self.height = config.size
+        (self.width, self.height), self.noise_shape = config.size, (config.latent,)
         self.blocks = FAMILIES[config.network][0](config, config.latent * (2 if classes else 1))
         self.classes = ClassVectors(classes, config.latent, CLASS_START) if classes else None
 
@@ -44,9 +45,15 @@ class Generator(nn.Module):
         return images
 
 
-class Discriminator(nn.Module):
-    """images: [N, C, H, W] -> scores: [N]. `groups` and `twice` are those of `BlockChain`.
+def generator(config: Config, classes: int = 0) -> Generator | unet.UNet | lsgan.Shallow:
+    """Each has the `noise_shape` of one image's random numbers."""
+    return PAIRED[config.network][0](config) if config.network in PAIRED else Generator(config, classes)  # type: ignore[return-value]
 
+
+class Discriminator(nn.Module):
+    """images: [N, C, H, W] -> scores: [N], or [N, P] of patches.
+
+    `groups` and `twice` are those of `BlockChain`.
     With `classes`, the score gains the product of further outputs and the label's vector
     (Miyato and Koyama 2018). An `aided` call gives [N, 4]: its own score and the `Aid`'s three.
     """
@@ -54,14 +61,14 @@ class Discriminator(nn.Module):
     def __init__(self, config: Config, classes: int = 0) -> None:
         super().__init__()
         outputs = 1 + PROJECTION * bool(classes)
-        self.blocks = FAMILIES[config.network][1](config, outputs)
+        self.blocks = (FAMILIES | PAIRED)[config.network][1](config, outputs)
         self.aid = None if config.aid == "none" else Aid(config, outputs)
         self.classes = ClassVectors(classes, PROJECTION, PROJECTION**-0.5) if classes else None
         if config.d_norm == "spectral":
             for conv in [layer for layer in self.modules() if isinstance(layer, nn.Conv2d)]:
                 if list(conv.parameters()):
                     register_parametrization(conv, "weight", SpectralNorm(conv.weight))
-        self.bounded = config.d_norm == "spectral"
+        self.bounded, self.channels = config.d_norm == "spectral", config.channels
 
     def forward(
         self, images: Tensor, labels: Tensor | None = None, groups: int = 1, twice: bool = False,
@@ -69,7 +76,7 @@ class Discriminator(nn.Module):
     ) -> Tensor:  # fmt: skip
         out = self.blocks(images, groups, twice).flatten(2)  # [N, outputs, scores]
         if aided and self.aid:
-            out = torch.cat([out, self.aid(images, groups)], 2)
+            out = torch.cat([out, self.aid(images[:, : self.channels], groups)], 2)
         if not self.classes:
             return out.squeeze(1, 2)
         vectors = self.classes(labels)[..., None]

@@ -9,10 +9,21 @@ from ganforge.kernels import BlockChain, ConvBlock
 SLOPE = 0.2
 
 
-def widths(config: Config, fewest: int = 1) -> list[int]:
-    """Channels after each halving of the image, until its shorter side is under 8."""
-    halvings = max(fewest, (min(config.size) // 4).bit_length() - 1)
-    return [config.width * 2 ** min(level, config.doublings) for level in range(halvings)]
+def halvings(size: tuple[int, int]) -> int:
+    """Until the shorter side is under 8."""
+    return max(0, (min(size) // 4).bit_length() - 1)
+
+
+def widths(config: Config, fewest: int = 1, most: int | None = None) -> list[int]:
+    """Channels after each halving of the image."""
+    levels = range(max(fewest, halvings(config.size)))[:most]
+    return [config.width * 2 ** min(level, config.doublings) for level in levels]
+
+
+def padded(x: Tensor, multiple: int) -> Tensor:
+    """[N, C, H, W] with its last row and column repeated, until each side is a `multiple`."""
+    down, across = ((side + multiple - 1) // multiple * multiple - side for side in x.shape[2:])
+    return F.pad(x, (0, across, 0, down), mode="replicate")
 
 
 def halved(config: Config, times: int, up: bool = False) -> tuple[int, int]:
@@ -31,11 +42,11 @@ def judging(
     *,
     first: bool = False,
     linear: bool = False,
+    plain: bool = False,
 ) -> ConvBlock:
-    """A block of D. The `first` has no BatchNorm, and a `linear` one no activation."""
+    """A block of D. The `first` has no BatchNorm, nor a bias if `plain`; a `linear` one no activation."""
     batch = config.d_norm == "batch"
-    # Radford's D has no bias at all, not even in the block without BatchNorm.
-    bias = not batch or (first and config.network != "dcgan")
+    bias = not batch or (first and not plain)
     norm: list[nn.Module] = [nn.BatchNorm2d(b)] if batch and not first else []
     activation = [] if linear else [nn.LeakyReLU(SLOPE, True)]
     return ConvBlock(nn.Conv2d(a, b, k, stride, pad, bias=bias), *norm, *activation)

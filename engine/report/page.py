@@ -53,6 +53,7 @@ def _charts(rows: list[dict[str, float]], best: int) -> str:
     quality = "Distance from the data: lower is better. Variety: 1 is the data's, and near 0 is collapse."
     return "".join([
         chart("Quality", quality, {"distance": of("distance"), "variety": of("variety")}, best, log=True),
+        chart("PSNR", "On held-out images, in dB: higher is better.", {"PSNR": of("psnr")}, best),
         chart("Losses", "Along the bottom are steps; the dashed line is the best checkpoint.",
               {"G": of("loss_g"), "D": of("loss_d")}, best),
         chart("Scores", "G: how real D finds its images. D: how often it is right. 0.5 is a balance.",
@@ -65,6 +66,7 @@ def write(run: Run, header: Header, best: int, state: str, alert: str | None = N
     """`state` is Training, Stopped or Finished. Every text from the user is escaped here."""
     about = {"data": header.data or "arrays", "recipe": header.recipe, "training images": f"{header.count:,}"}
     about |= {"classes learned": ", ".join(header.classes)} if header.classes else {}
+    about |= {"grids": "held-out input, target, output"} if header.config.task != "generate" else {}
     settings = about | {
         key: value for key, value in asdict(header.config).items() if value not in (None, (), "")
     }

@@ -12,27 +12,33 @@ from ganforge.config import Config
 from ganforge.data.batches import Batches
 from ganforge.errors import UserError
 from ganforge.kernels import passes
+from ganforge.kernels.blocks import Kernels
 from ganforge.kernels.race import passes_of
 from ganforge.kernels.replay import capture
-from ganforge.tasks.generate import METRICS, Generate, Variant
+from ganforge.tasks.adversarial import METRICS, Adversarial, Variant
+from ganforge.tasks.generate import Generate
+from ganforge.tasks.translate import Translate
 
 from .capture import compile_step
 from .checks import cached_race, probe, verify
 from .host import keep_freed_memory
 from .plan import DTYPES, Plan, choose_plan, hardware
 
+TASKS = {"generate": Generate, "colorize": Translate, "translate": Translate}
+
 
 class Learner:
     """`stored` is the plan of the run being resumed. The budget left decides whether compiling pays.
 
-    `counts` is as in `Generate`.
+    `counts` is as in `Adversarial`. `given` is part of a new run's state: its pretrained weights.
     """
 
     def __init__(
         self, config: Config, batches: Batches, counts: Sequence[int] = (), *, stored: Plan | None = None,
         steps_left: int | None = None, seconds_left: float | None = None, say: Callable[[str], None],
+        given: dict[str, Tensor] | None = None,
     ) -> None:  # fmt: skip
-        self.counts = counts
+        self.counts, self._given = counts, given or {}
         self.config, self.batches, self.device, self.steps = config, batches, batches.images.device, 0
         reuse = stored is not None and stored.hardware == hardware(self.device)
         self.plan = stored if stored and reuse else choose_plan(config, self.device, steps_left, seconds_left)
@@ -43,6 +49,7 @@ class Learner:
         while True:
             try:
                 self._prepare(say)
+                self._given = {}
                 return
             except UserError:  # from the data
                 raise
@@ -55,9 +62,7 @@ class Learner:
     def _prepare(self, say: Callable[[str], None]) -> None:
         plan, cuda = self.plan, self.device.type == "cuda"
         self.rng.manual_seed(self.config.seed + 1)  # the weights took `seed`
-        task = self.task = Generate(
-            self.config, self.batches, DTYPES[plan.precision], plan.kernels, self.counts
-        )
+        task = self.task = self._task(plan.kernels)
         steps = {variant: partial(task.step, *variant) for variant in task.variants()}
         self._runs = {variant: self._drawing(task, step) for variant, step in steps.items()}
         self._recorded = []  # a graph calls its compiled kernels, so they must live on
@@ -83,7 +88,15 @@ class Learner:
         finally:
             self.load(start)  # warming up has trained the model
 
-    def _drawing(self, task: Generate, step: Callable[[], None]) -> Callable[[], None]:
+    def _task(self, kernels: Kernels) -> Adversarial:
+        kind, dtype = TASKS[self.config.task], DTYPES[self.plan.precision]
+        task = kind(self.config, self.batches, dtype, kernels, self.counts)
+        for name, tensor in task.tensors().items():
+            if name in self._given:
+                tensor.copy_(self._given[name])
+        return task
+
+    def _drawing(self, task: Adversarial, step: Callable[[], None]) -> Callable[[], None]:
         rng = self.rng
 
         def run() -> None:
@@ -94,7 +107,7 @@ class Learner:
 
     def _plain_step(self, variant: Variant) -> dict[str, Tensor]:
         """Taken first, so that its memory is free again before the real step needs any."""
-        plain = Generate(self.config, self.batches, self.task.dtype, "torch", self.counts)
+        plain = self._task("torch")
         self.rng.manual_seed(self.config.seed + 1)
         # cuDNN caches its choices by `deterministic` but not by `benchmark`: keep these untimed ones apart.
         with self._backend(), torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True):

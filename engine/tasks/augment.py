@@ -1,28 +1,33 @@
-"""Differentiable augmentation (Zhao et al. 2020). D sees real and generated images only through it.
+"""Differentiable augmentation (Zhao et al. 2020), through which D sees all images, and warps of real ones.
 
 x: [N, H, W, C] in [-1, 1]. u: [N, DRAWS] in [0, 1), the random numbers of each image.
 """
 
+import math
 from collections.abc import Collection
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-DRAWS = 7
+DRAWS, WARP_DRAWS = 7, 4
 SHIFT, CUTOUT = 1 / 8, 1 / 2  # of a side: the longest shift, and the hole
 
 
-def _colour(x: Tensor, u: Tensor) -> Tensor:
-    """Saturation x 0 to 2, contrast x 0.5 to 1.5, brightness +-0.5: one affine map an image. Alpha stays."""
+def _colour(x: Tensor, u: Tensor, colours: int) -> Tensor:
+    """Saturation x 0 to 2, contrast x 0.5 to 1.5, brightness +-0.5: one affine map an image.
+
+    Channels past the first `colours` stay: alpha, and a pair's input.
+    """
     channels = torch.arange(x.shape[3], device=x.device)
-    colour = (channels < 3).to(u.dtype)
+    colour = (channels < colours).to(u.dtype)
     same = (channels[:, None] == channels).to(u.dtype)
-    grey = colour[:, None] * colour / min(x.shape[3], 3)
+    grey = colour[:, None] * colour / colours
     saturation, contrast, brightness = (u[:, i, None, None] for i in range(3))
     mix = (contrast + 0.5) * (grey + 2 * saturation * (same - grey))
     mix = same + colour * (mix - same)
     pixels = x.flatten(1, 2)
-    mean = x[..., :3].mean((1, 2, 3))[:, None, None]
+    mean = x[..., :colours].mean((1, 2, 3))[:, None, None]
     offset = colour * ((0.5 - contrast) * mean + brightness - 0.5)
     return torch.baddbmm(offset.to(x.dtype), pixels, mix.to(x.dtype)).view(x.shape)
 
@@ -54,7 +59,22 @@ def _cutout(x: Tensor, u: Tensor) -> Tensor:
     return x * ~(rows[:, :, None, None] & columns[:, None, :, None])
 
 
-def augment(x: Tensor, u: Tensor, kinds: Collection[str]) -> Tensor:
-    for kind, change in (("colour", _colour), ("shift", _shift), ("cutout", _cutout)):
-        x = change(x, u) if kind in kinds else x
-    return x
+def augment(x: Tensor, u: Tensor, kinds: Collection[str], colours: int = 3) -> Tensor:
+    x = _colour(x, u, min(colours, x.shape[3])) if "colour" in kinds else x
+    x = _shift(x, u) if "shift" in kinds else x
+    return _cutout(x, u) if "cutout" in kinds else x
+
+
+def warp(x: Tensor, u: Tensor, shift: float, zoom: float, degrees: float) -> Tensor:
+    """A random view of each image, mirrored where it passes the edge. Here `u` is [N, WARP_DRAWS] in [-1, 1).
+
+    A shift alone moves whole pixels, and so blurs nothing.
+    """
+    (_, h, w, _), (across, down, near, turn) = x.shape, u[:, :, None, None].unbind(1)
+    scale, angle = (1 + zoom) ** near, math.radians(degrees) * turn
+    cos, sin = scale * angle.cos(), scale * angle.sin()
+    rows, columns = (torch.arange(side, device=x.device) - (side - 1) / 2 for side in (h, w))
+    xs = cos * columns - sin * rows[:, None] + (shift * w * across).round()
+    ys = sin * columns + cos * rows[:, None] + (shift * h * down).round()
+    grid, mode = torch.stack([xs * (2 / w), ys * (2 / h)], 3), "bilinear" if zoom or degrees else "nearest"
+    return F.grid_sample(x.permute(0, 3, 1, 2), grid, mode, "reflection", False).permute(0, 2, 3, 1)

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+ENERGY_SIDE = 16
+
 Cost = Callable[[Tensor], Tensor]
 
 
@@ -54,6 +56,29 @@ LOSSES = {
     "wasserstein": Loss(torch.neg, torch.positive, torch.neg, _among, relative=True),
     "relativistic": Loss(_cross_entropy, F.softplus, _cross_entropy, _among, relative=True, paired=True),
 }
+
+
+def energy(real: Tensor, fake: Tensor, labels: Tensor | None) -> Tensor:
+    """The energy distance between small copies of two batches, [N, H, W, C], within each class.
+
+    A generated image is drawn to the real ones of its class, and pushed from the other generated ones. The
+    two balance where the distributions agree. So it restores variety, whose lack D cannot see in any one
+    image. The unit is the distance between two real images of a class.
+    """
+    wide = torch.promote_types(real.dtype, torch.float32)
+    window = [max(side // ENERGY_SIDE, 1) for side in real.shape[1:3]]
+    x, y = (F.avg_pool2d(each.permute(0, 3, 1, 2), window).flatten(1).to(wide) for each in (real, fake))
+    pairs = 1 - torch.eye(len(x), dtype=wide, device=x.device)
+    pairs = pairs if labels is None else pairs * (labels[:, None] == labels)
+
+    def total(a: Tensor, b: Tensor) -> Tensor:
+        squares = a.square().sum(1)[:, None] + b.square().sum(1) - 2 * a @ b.T
+        return (pairs * squares.clamp(min=1e-2).sqrt()).sum()
+
+    count, among_real = pairs.sum(), total(x, x)
+    unit = (among_real / count.clamp(min=1)).clamp(min=1)
+    # With many classes a batch has few pairs, and these must not carry the weight of all of it.
+    return (2 * total(y, x) - total(y, y) - among_real) / (unit * count.clamp(min=len(x)))
 
 
 def penalty(kind: str, d: Callable[[Tensor], Tensor], real: Tensor, fake: Tensor, mix: Tensor) -> Tensor:

@@ -45,3 +45,45 @@ def trained_copy(trained, tmp_path):
 @pytest.fixture(scope="session")
 def exported(trained):
     return ganforge.export(trained, trained.parent / "model.onnx")
+
+
+@pytest.fixture(scope="session")
+def resnet(tmp_path_factory):
+    """torchvision's ResNet-18 with random weights and statistics, and a folder that holds them."""
+    import torch
+    from safetensors.torch import save_file
+    from torchvision.models import resnet18
+
+    torch.manual_seed(0)
+    net, folder = resnet18().eval(), tmp_path_factory.mktemp("resnet")
+    for tensor in net.state_dict().values():
+        if tensor.dim() == 1:
+            tensor += 0.3 * torch.rand_like(tensor)
+    save_file(net.state_dict(), folder / "model.safetensors")
+    return folder, net
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    """Smooth colour photos: 14 in `train/`, and 10 of other shapes in `test/`."""
+    root, rng = tmp_path_factory.mktemp("scenes"), np.random.default_rng(0)
+    for split, count in (("train", 14), ("test", 10)):
+        (root / split).mkdir()
+        for number in range(count):
+            scene = Image.fromarray(rng.integers(0, 256, (2, 3, 3), np.uint8))
+            scene.resize((24 + number * (split == "test"), 24)).save(root / split / f"{number}.png")
+    return root
+
+
+@pytest.fixture(scope="session")
+def colouriser(tmp_path_factory, scenes, tiny):
+    """A run that has learned little, but gives strong colours."""
+    settings = tiny | {"size": 16, "encoder": "none", "lr_g": 0.05, "ema_half_life_images": 0}
+    return ganforge.train(
+        scenes, tmp_path_factory.mktemp("colouriser"), recipe="colorize", steps=4, **settings
+    )
+
+
+@pytest.fixture(scope="session")
+def colouriser_file(colouriser):
+    return ganforge.export(colouriser)

@@ -7,12 +7,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from safetensors.torch import save_file
 
 import ganforge
 from ganforge import UserError
 from ganforge.config import Config
 from ganforge.nets import aid
+from ganforge.nets.pretrained import pretrained
 from ganforge.run import Run
 
 NAMES = ["dcgan-5x5", "dcgan-3x3", "glyphs", "resnet-wgan", "defects"]
@@ -24,20 +24,6 @@ def classes(pictures, tmp_path_factory):
     for name in "ab":
         shutil.copytree(pictures, root / name)
     return root
-
-
-@pytest.fixture(scope="module")
-def resnet(tmp_path_factory):
-    """torchvision's ResNet-18 with random weights and statistics, and a folder that holds them."""
-    from torchvision.models import resnet18
-
-    torch.manual_seed(0)
-    net, folder = resnet18().eval(), tmp_path_factory.mktemp("resnet")
-    for tensor in net.state_dict().values():
-        if tensor.dim() == 1:
-            tensor += 0.3 * torch.rand_like(tensor)
-    save_file(net.state_dict(), folder / "model.safetensors")
-    return folder, net
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -74,7 +60,7 @@ def test_a_network_without_a_smooth_form_says_so(pictures, tmp_path):
 def test_the_aid_computes_the_resnets_features(resnet):
     folder, net = resnet
     ours, x = aid.Aid(Config(d_norm="none"), 1), torch.rand(2, 3, 64, 64) * 2 - 1
-    missing = ours.load_state_dict(aid.pretrained(str(folder)), strict=False).missing_keys
+    missing = ours.load_state_dict(pretrained("aid", str(folder)), strict=False).missing_keys
     assert all(name.startswith("heads") for name in missing)
     mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
     y = F.conv2d((F.pad(x, [3] * 4) / 2 + 0.5 - mean) / deviation, net.conv1.weight, stride=2)  # on mid grey
@@ -88,7 +74,7 @@ def test_the_aid_joins_when_due_and_its_resnet_stays_and_carries_over(pictures, 
     folder = shutil.copytree(resnet[0], tmp_path / "resnet")
     settings = tiny | {"recipe": "defects", "aid_after_images": 8, "checkpoint_every_steps": 1}
     run = ganforge.train(pictures, tmp_path / "run", aid=folder, steps=2, keep_checkpoints=9, **settings)
-    given = aid.pretrained(str(folder))
+    given = {n: t for n, t in pretrained("aid", str(folder)).items() if not n.startswith("stages.3")}
     shutil.rmtree(folder)  # only a new run needs it
     ganforge.resume(run, steps=3)
     child = ganforge.train(pictures, tmp_path / "child", from_run=run, steps=1, **settings)

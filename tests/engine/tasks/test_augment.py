@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from ganforge.tasks.augment import DRAWS, augment
+from ganforge.tasks.augment import DRAWS, augment, warp
 
 KINDS = ("colour", "shift", "cutout")
 
@@ -47,3 +47,17 @@ def test_cutout_greys_one_rectangle_of_at_most_half_of_each_side():
 def test_gradients_pass_through():
     images, u = case(0, 8, 8, 3, count=2)
     assert torch.autograd.gradcheck(lambda x: augment(x, u, KINDS), images.requires_grad_())
+
+
+def test_a_warp_that_only_shifts_moves_whole_pixels():
+    x = torch.rand(1, 10, 20, 2)
+    moved = warp(x, torch.tensor([[0.52, -0.9, 0.3, 0.3]]), 0.2, 0, 0)
+    assert torch.equal(moved[:, 2:, :-2], x[:, :-2, 2:]) and torch.equal(moved[:, :2], moved[:, 2:4].flip(1))
+
+
+def test_a_warp_turns_without_stretching_and_zooms_about_the_middle():
+    x = torch.rand(1, 6, 12, 3)
+    turned = warp(x, torch.tensor([[0.0, 0, 0, 1]]), 0, 0, 90)
+    torch.testing.assert_close(turned[:, :, 3:9], x[:, :, 3:9].rot90(1, (1, 2)), atol=1e-5, rtol=0)
+    ramp = torch.linspace(-1, 1, 12).expand(1, 6, 12)[..., None]
+    torch.testing.assert_close(warp(ramp, torch.tensor([[0.0, 0, -1, 0]]), 0, 1, 0), ramp / 2)

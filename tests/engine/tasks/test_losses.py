@@ -8,7 +8,7 @@ from bench import workload
 from bench.stock import plain_layers
 from ganforge.nets.pair import Discriminator
 from ganforge.runtime.capture import compile_step
-from ganforge.tasks.losses import LOSSES
+from ganforge.tasks.losses import LOSSES, energy
 
 TINY = {"size": (16, 16), "width": 8, "latent": 12, "batch": 4, "lr_d": 0.0, "beta1": 0.0}
 
@@ -131,3 +131,18 @@ class TestPenaltyGradients:
         task = drawn(kernel_device, kernel_dtype, "triton", **settings)
         tolerance = {torch.float32: 1e-4, torch.float16: 0.05, torch.bfloat16: 0.25}[kernel_dtype]
         assert penalty_error(task, lambda: task.step(penalise=True)) < tolerance
+
+
+def test_the_energy_distance_is_least_at_the_real_variety_of_each_class():
+    torch.manual_seed(0)
+    labels = torch.arange(600) % 3
+    real, noise = 3 * labels[:, None, None, None] + torch.randn(600, 4, 4, 1), torch.randn(600, 4, 4, 1)
+    found = [energy(real, 3 * labels[:, None, None, None] + s * noise, labels) for s in (0, 0.7, 1, 1.3)]
+    assert abs(found[2]) < 0.005 < min(found[1], found[3]) and found[0] > 0.3
+    assert energy(real, real.roll(1, 0), labels) > 1 > 0.01 > energy(real, real.roll(300, 0), None).abs()
+
+
+def test_classes_with_one_image_in_the_batch_have_no_energy():
+    fake = torch.rand(4, 8, 8, 3, requires_grad=True)
+    (distance := energy(torch.rand(4, 8, 8, 3), fake, torch.arange(4))).backward()
+    assert distance == 0 and not fake.grad.any()

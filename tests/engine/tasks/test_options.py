@@ -11,7 +11,7 @@ from ganforge import recipe
 from ganforge.run import Run
 from ganforge.runtime.capture import compile_step, trace
 from ganforge.runtime.learner import Learner
-from ganforge.tasks.generate import Variant
+from ganforge.tasks.adversarial import Variant
 
 SMALL = {"size": 16, "channels": 3, "width": 8, "latent": 12, "batch": 2}
 EVERYTHING = {
@@ -20,12 +20,15 @@ EVERYTHING = {
 }  # fmt: skip
 OPTIONS = {
     "default": {},
-    "everything": EVERYTHING | {"conditional": True},
+    "everything": EVERYTHING | {"conditional": True, "energy_weight": 5, "batch": 4},
     "wgan": {"loss": "wasserstein", "penalty": "gp", "d_norm": "batch"},
     "dcgan-5x5": {"accumulate": 2, "conditional": True},
     "dcgan-3x3": {},
     "defects": {"label_flip": 0.2},
     "resnet-wgan": {"clip": 0.5},
+    "colorize": {"encoder": "none"},
+    "colorize-lsgan": {},
+    "translate": {"augment": ("colour", "cutout"), "dropout": 0.1, "penalty": "r1"},
 }
 
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from bench import workload
 from ganforge import recipe
-from ganforge.nets.pair import Discriminator, Generator
+from ganforge.nets.pair import Discriminator, Generator, generator
 from ganforge.runtime.optimizer import Optimizer
 
 
@@ -197,3 +197,48 @@ def test_only_a_gradient_over_the_cap_is_shortened(dtype):
         optimizer.add(layer.weight.float().sum() * length / 2)
         optimizer.update()
         assert (optimizer.flat[0] - before).norm().item() == pytest.approx(moved, rel=1e-4)
+
+
+def test_the_lsgan_layers_and_settings():
+    config = workload.of_recipe("colorize-lsgan")
+    assert (config.size, config.batch, config.epochs, config.lr_g, config.lr_d) == (
+        (256, 256),
+        12,
+        50,
+        2e-4,
+        2e-4,
+    )
+    with torch.device("meta"):
+        g, d = generator(config), Discriminator(config)
+        assert layers(g, torch.empty(2, 1, 256, 256)) == [
+            "k3s1 64x256x256 BN leaky0.1",
+            "k3s1 128x128x128 BN leaky0.1",
+            "Tk4s2 64x256x256 BN leaky0.2",
+            "k1s1 64x256x256 BN leaky0.1",
+            "k3s1 3x256x256 Tanh",
+        ]
+        assert layers(d, torch.empty(2, 3, 256, 256)) == [
+            "k4s2 64x128x128 leaky0.2",
+            "k4s2 128x64x64 BN leaky0.2",
+            "k1s1 128x64x64 BN leaky0.2",
+            "k4s2 256x32x32 BN leaky0.2",
+            "k4s2 512x16x16 BN leaky0.2",
+            "k4s2 1024x8x8 BN leaky0.2",
+            "k8s1 1024x1x1 leaky0.2",
+            "k1s1 256x1x1 leaky0.2",
+            "k1s1 1x1x1",
+        ]
+    biased = [[m.bias is not None for m in net.modules() if hasattr(m, "kernel_size")] for net in (g, d)]
+    assert biased == [[True] * 5, [False] * 6 + [True] * 3]
+
+
+def test_lsgan_updates_g_first_and_then_d_on_fresh_noise(float64):
+    task, g, d, real = begun("colorize-lsgan", float64)
+    grey = (real * torch.tensor([0.299, 0.587, 0.114])[:, None, None]).sum(1, keepdim=True)
+    later, first = task.latents
+    assert 0 <= first.min() < first.max() < 1 and not torch.equal(first, later)
+    assert 0 < d(real).min() < d(real).max() < 1
+    adam_g, adam_d = (torch.optim.Adam(net.parameters(), 2e-4, (0.5, 0.999)) for net in (g, d))
+    descend(adam_g, (d(g(grey, first)) - 1).square().mean()).step()
+    descend(adam_d, (d(real) - 1).square().mean() + d(g(grey, later)).square().mean()).step()
+    assert_stepped_to(task, g, d)

@@ -1,0 +1,143 @@
+"""`colorize` and `translate`: files and folders through a paired model, into a folder that mirrors them."""
+
+import hashlib
+import itertools
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from threading import Lock
+
+import numpy as np
+
+from ganforge import progress
+from ganforge.data.limits import cpu_count
+from ganforge.data.sources import CURES, MAX_FILE_BYTES, PICTURES, printable, suffix_of
+from ganforge.data.trees import Folder
+from ganforge.errors import UserError
+from ganforge.files import write_atomic
+from ganforge.photos import converted, has_pages, mark_of
+from ganforge.translator import Translator
+
+SUFFIXES = {"png": ".png", "tiff": ".tif"}
+WORKERS = 4  # at most: each holds one photo
+
+
+@dataclass
+class Converted:
+    outputs: dict[Path, Path] = field(default_factory=dict)  # input: its output, new or already there
+    finished: int = 0  # of those were already there
+    skipped: dict[Path, str] = field(default_factory=dict)  # input: why
+
+
+def _found(inputs: Iterable[Path], out: Path, skipped: dict[Path, str]) -> dict[Path, Path]:
+    """Each image once, with its path inside the input that holds it."""
+    found: dict[Path, tuple[Path, Path]] = {}
+    for path in inputs:
+        if not path.exists():
+            raise UserError(f"{path} does not exist; expected an image or a folder of images")
+        if path.resolve() == out.resolve():
+            raise UserError(f"--out is the input folder {path}; choose another, which may lie inside it")
+        files = {path: Path(path.name)}
+        if path.is_dir():
+            tree = Folder(path.resolve(), [out.resolve()])
+            skipped |= {path / name: why for name, why in tree.unreadable.items()}
+            known = (name for name in sorted(tree.files) if suffix_of(name) in PICTURES | CURES.keys())
+            files = {path / name: Path(name) for name in known}
+        for file, inside in files.items():
+            if cure := CURES.get(suffix_of(file.name)):
+                skipped[file] = cure
+            else:
+                found.setdefault(file.absolute(), (file, inside))
+    return dict(found.values())
+
+
+class _Names:
+    """Gives an input `<stem>.png`, or the first of `<stem>-2.png`... that is free or already its output."""
+
+    def __init__(self, wanted: Iterable[Path]) -> None:
+        self.wanted, self.taken = {str(path).lower() for path in wanted}, set[str]()
+
+    def of(self, first: Path, mark: str) -> tuple[Path, bool]:
+        """And whether it is finished."""
+        numbered = (first.with_stem(f"{first.stem}-{n}") for n in itertools.count(2))
+        for path in itertools.chain([first], (p for p in numbered if str(p).lower() not in self.wanted)):
+            key = str(path).lower()
+            if key not in self.taken and (not (there := os.path.lexists(path)) or mark_of(path) == mark):
+                self.taken.add(key)
+                return path, there
+        raise AssertionError
+
+
+def _in_order(jobs: Iterable[tuple[Path, Callable[[], None]]]) -> Iterator[tuple[Path, Future[None]]]:
+    """Runs a few at once, so that one photo is decoded or packed while the model has another."""
+    workers, running = min(cpu_count(), WORKERS), deque[tuple[Path, Future[None]]]()
+    with ThreadPoolExecutor(workers) as pool:
+        for file, job in jobs:
+            running.append((file, pool.submit(job)))
+            if len(running) > workers:
+                yield running.popleft()
+        yield from running
+
+
+def convert(model: Translator, inputs: list[Path], out: Path, format: str) -> Converted:
+    if format not in SUFFIXES:
+        raise UserError(f"--format must be {' or '.join(SUFFIXES)}, not {format!r}")
+    result = Converted()
+    found = _found(inputs, out, result.skipped)
+    wanted = {file: out / inside.with_name(inside.stem + SUFFIXES[format]) for file, inside in found.items()}
+    names, turn, forward = _Names(wanted.values()), Lock(), model.forward
+
+    def alone(images: np.ndarray) -> np.ndarray:
+        with turn:  # it uses every core, and most of the memory
+            return forward(images)
+
+    model = replace(model, forward=alone)
+
+    def write(raw: bytes, path: Path, mark: str) -> None:
+        data = converted(model, raw, format == "tiff", mark)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomic(path, data)
+        if has_pages(raw):
+            progress.say(printable(f"Warning: {path} is only the first page or frame of its input"))
+
+    def jobs() -> Iterator[tuple[Path, Callable[[], None]]]:
+        for file, first in wanted.items():
+            try:
+                if file.stat().st_size > MAX_FILE_BYTES:
+                    raise OSError(0, "over the limit of 1 GiB")
+                raw = file.read_bytes()
+            except OSError as error:
+                result.skipped[file] = f"cannot be read: {error.strerror}"
+                continue
+            about = f"{model.identity} {model.fitting['white_level']} {hashlib.sha256(raw).hexdigest()}"
+            mark = hashlib.sha256(about.encode()).hexdigest()[:32]
+            result.outputs[file], finished = names.of(first, mark)
+            result.finished += finished
+            if not finished:
+                if result.outputs[file] != first:
+                    progress.say(
+                        printable(f"{first} is taken, so {file} becomes {result.outputs[file].name}")
+                    )
+                yield file, partial(write, raw, result.outputs[file], mark)
+
+    with progress.bar() as show:
+        for file, job in _in_order(jobs()):
+            try:
+                job.result()
+            except UserError as error:
+                result.skipped[file] = str(error)
+                del result.outputs[file]
+            show(len(result.outputs) / len(wanted), f"{len(result.outputs):,} of {len(wanted):,} images")
+    reasons = [printable(f"  {file}: {why}") for file, why in sorted(result.skipped.items())]
+    if not result.outputs or result.skipped.keys() & {*inputs}:
+        done = f"The other {len(result.outputs):,} are in {out}, but these" if result.outputs else "These"
+        raise UserError(
+            "\n".join([f"{done} cannot be used:", *reasons]) if reasons else "the inputs hold no images"
+        )
+    if reasons:
+        progress.say("\n".join([f"Skipped files: {len(reasons):,}", *reasons]))
+    return result

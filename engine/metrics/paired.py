@@ -1,0 +1,163 @@
+"""`eval` of a paired model: its outputs against their targets, beside what needs no network."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+
+from ganforge.checkpoint import Header
+from ganforge.config import Config
+from ganforge.data.decoding import probe
+from ganforge.data.pictures import Look, Pair, decode, viewed
+from ganforge.data.selection import lot
+from ganforge.data.settings import DataSettings, Say
+from ganforge.data.sources import Data, Source, open_source, printable
+from ganforge.errors import UserError
+from ganforge.files import write_atomic
+from ganforge.metrics.distances import Gaussian, frechet
+from ganforge.metrics.evaluation import FEWEST, check_count
+from ganforge.metrics.features import SIDE, as_colour, network
+from ganforge.metrics.fidelity import Fidelity
+from ganforge.metrics.pair_monitor import triplets
+from ganforge.metrics.sets import COUNT, Options
+from ganforge.parsing import parse
+from ganforge.pictures import as_image, png
+from ganforge.translator import Translator, pixels_of, untrained
+
+LONGEST = 1024  # a larger target is scaled down to this side
+SHOWN = 12
+TITLES = {
+    "model": "The model",
+    "grey": "The grey input",
+    "tint": "Grey + mean tint",
+    "input": "The input itself",
+    "mean": "The mean colour",
+}
+
+
+@dataclass(frozen=True)
+class PairEvaluation:
+    images: int
+    split: str
+    features: str | None  # None: too few images for a Frechet distance
+    psnr: float
+    colour_spread: float | None  # over the targets'; None if they are grey
+    frechet: float | None
+    baselines: dict[str, dict[str, float | None]]  # those three, of each
+    picture: str
+
+    def lines(self) -> list[str]:
+        own = {"psnr": self.psnr, "colour_spread": self.colour_spread, "frechet": self.frechet}
+        table = [
+            f"{TITLES[name]:<18}" + "".join(f"{'-' if v is None else f'{v:.2f}':>18}" for v in row.values())
+            for name, row in ({"model": own} | self.baselines).items()
+        ]
+        return [
+            f"{'Images':<18}{self.images:,}: {self.split}",
+            f"{'Features':<18}{self.features or f'none, with under {FEWEST} images'}",
+            " " * 18 + "".join(f"{title:>18}" for title in ("PSNR, dB", "Colour spread", "Frechet distance")),
+            *table,
+            f"{'Picture':<18}{self.picture}  (input, target, output)",
+        ]
+
+
+def _chosen(data: Data, config: Config, asked: bool, run: Header | None, say: Say) -> tuple[Source, str]:
+    """The images to judge on, and which they are. Unless a split is `asked` for, those not trained on."""
+    if not asked:
+        splits = (
+            {"test"} if config.holdout else open_source(data, replace(config, split="all"), (), say).splits
+        )
+        config = replace(config, split="test" if "test" in splits else "val" if "val" in splits else "train")
+    source = open_source(data, config, (), say)
+    if run and not asked and run.config.split in ("all", config.split):
+        held = [name for name in source.names if name in run.held]
+        if not held:
+            raise UserError("all those images were trained on; give other --data, or --set split=train")
+        return replace(source, names=held), "those held out of training, which chose the best checkpoint"
+    if asked or config.split != "train":
+        return source, f"the {config.split} split"
+    return source, "all the data, so any that were trained on flatter the model"
+
+
+def _pairs(
+    model: Translator, source: Source, look: Look, skipped: dict[str, str]
+) -> Iterator[tuple[np.ndarray, ...]]:
+    """Whole inputs and targets, in a fixed, shuffled order."""
+    for name in sorted(source.names, key=lot):
+        try:
+            decode(raw := source.read(name), look, name in source.maybe_masks)  # skips what training would
+            target = viewed(raw.target if isinstance(raw, Pair) else raw, model.look(model.channels), False)[
+                0
+            ]
+            target.thumbnail((LONGEST, LONGEST))
+            given = target.convert("L")
+            if isinstance(raw, Pair):
+                given = viewed(raw.input, model.look(model.input_channels), False)[0].resize(target.size)
+            yield pixels_of(given), pixels_of(target)
+        except UserError as error:
+            skipped[name] = str(error)
+
+
+def evaluate(
+    model: Translator, data: Data, config: Config, settings: Mapping[str, Any], options: Options,
+    picture: Path, run: Header | None, say: Say,
+) -> PairEvaluation:  # fmt: skip
+    """`run` is given if `data` is what it trained on."""
+    given = parse(DataSettings, {key: value for key, value in settings.items() if value is not None})
+    if options.real_count or given.keys() & {"size", "channels", "input_channels", "task"}:
+        raise UserError(
+            "a paired model is judged on whole images; choose them with --count, split or include"
+        )
+    count = COUNT if options.count is None else check_count(options.count, "images")
+    config = config.updated({"task": model.task, "channels": model.channels} | model.fitting | given)
+    model = replace(model, fitting=model.fitting | {"white_level": config.white_level})
+    source, split = _chosen(data, config, "split" in given, run, say)
+    say(f"Evaluating step {model.step:,} with {model.backend}")
+    fidelities, features, shown, skipped = dict[str, Fidelity](), dict[str, list](), [], dict[str, str]()
+    look = probe(source, config.updated({"size": 32}))[0]
+    net, side, judged = None, 0, 0
+    for inputs, target in _pairs(model, source, look, skipped):
+        versions = {"model": model.translate(inputs), "real": target} | untrained(
+            inputs, model.mean, model.task
+        )
+        if not side:
+            side = min(*target.shape[:2], SIDE)
+            enough = len(source.names) >= FEWEST
+            net = network(options.features, (side, side), options.device) if enough else None
+        squares = [_square(image, side) for image in versions.values()]
+        shown += [(_square(inputs, side), squares[1], squares[0])] * (judged < SHOWN)
+        with torch.no_grad():
+            rows = (
+                net.run(as_colour(torch.from_numpy(np.array(squares))).to(options.device)) if net else squares
+            )
+        for (name, image), row in zip(versions.items(), rows, strict=True):
+            fidelities.setdefault(name, Fidelity()).add(image, target)
+            features.setdefault(name, []).append(row)
+        if (judged := judged + 1) == count:
+            break
+    if not judged:
+        raise source.nothing_usable(skipped)
+    for line in source.remarks([], skipped, most=10):
+        say(printable(line))
+    write_atomic(picture, png(triplets(*map(np.array, zip(*shown, strict=True)))))
+    net = net if judged >= FEWEST else None
+    gaussians = {name: Gaussian.of(torch.stack(rows).float()) for name, rows in features.items() if net}
+    real = fidelities.pop("real").spread
+    found: dict[str, Any] = {
+        name: {
+            "psnr": each.psnr,
+            "colour_spread": each.spread / real if real > 1 else None,
+            "frechet": frechet(gaussians[name], gaussians["real"]) if net else None,
+        }
+        for name, each in fidelities.items()
+    }
+    own = found.pop("model")
+    return PairEvaluation(judged, split, net and net.name, **own, baselines=found, picture=str(picture))
+
+
+def _square(image: np.ndarray, side: int) -> np.ndarray:
+    return pixels_of(ImageOps.fit(as_image(image), (side, side), Image.Resampling.BICUBIC))

@@ -1,0 +1,88 @@
+"""An ImageNet ResNet-18 that is never trained: D's aid, and the U-Net's encoder."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+import torch
+import torch.nn.functional as F
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from ganforge import hub
+from ganforge.errors import UserError
+from ganforge.kernels import BlockChain, ConvBlock
+from ganforge.nets.parts import Residual, Stack
+
+RESNET = "timm/resnet18.a1_in1k"
+STAGES = (64, 128, 256, 512)  # channels, from 1/4 to 1/32 of the image
+MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # of ImageNet's pixels, from 0 to 1
+
+
+def _fixed(a: int, b: int, k: int, stride: int, relu: bool = False) -> ConvBlock:
+    """A convolution with its BatchNorm folded in. Buffers are saved with the run, and never trained."""
+    conv = nn.Conv2d(a, b, k, stride, (k - 1) // 2)
+    block = ConvBlock(conv, *[nn.ReLU(True)] * relu)
+    for name, value in list(conv.named_parameters()):
+        delattr(conv, name)
+        conv.register_buffer(name, value.detach())
+    return block
+
+
+def _basic(a: int, b: int) -> Residual:
+    stride = 1 if a == b else 2
+    main = BlockChain(_fixed(a, b, 3, stride, relu=True), _fixed(b, b, 3, 1))
+    return Residual(main, None if a == b else _fixed(a, b, 1, 2), 0.0)
+
+
+class ResNet(nn.Module):
+    """Its first `stages`. They are random until they are given the buffers of `pretrained`."""
+
+    def __init__(self, stages: int = len(STAGES)) -> None:
+        super().__init__()
+        self.stem = _fixed(3, STAGES[0], 8, 2, relu=True)  # k7 and a zero edge: even filters are faster
+        sizes = zip((STAGES[0], *STAGES), STAGES[:stages], strict=False)
+        self.stages = nn.ModuleList(Stack(_basic(a, b), _basic(b, b)) for a, b in sizes)
+
+    def maps(self, x: Tensor) -> Iterator[Tensor]:
+        """Of [N, C, H, W] in [-1, 1]: the stem's, at half the size, and then each stage's."""
+        yield (x := self.stem(x[:, :3].expand(-1, 3, -1, -1)))
+        x = F.max_pool2d(x, 3, 2, 1)
+        for stage in self.stages:
+            yield (x := stage(x))
+
+
+def _folded(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """`ResNet`'s buffers, from a ResNet-18 in the layout of timm and torchvision."""
+    sources = {"stem": ("conv1", "bn1")}
+    for stage in range(len(STAGES)):
+        for block in range(2):
+            ours, theirs = f"stages.{stage}.{block}", f"layer{stage + 1}.{block}"
+            sources |= {
+                f"{ours}.main.{n}": (f"{theirs}.conv{n + 1}", f"{theirs}.bn{n + 1}") for n in range(2)
+            }
+            if stage and not block:
+                sources[f"{ours}.skip"] = f"{theirs}.downsample.0", f"{theirs}.downsample.1"
+    folded: dict[str, Tensor] = {}
+    for name, (conv, norm) in sources.items():
+        gain = weights[f"{norm}.weight"] * (weights[f"{norm}.running_var"] + 1e-5).rsqrt()
+        weight = weights[f"{conv}.weight"] * gain[:, None, None, None]
+        bias = weights[f"{norm}.bias"] - gain * weights[f"{norm}.running_mean"]
+        if name == "stem":  # it takes pixels from -1 to 1
+            mean, deviation = torch.tensor([MEAN, DEVIATION])[..., None, None]
+            bias = bias + (weight * (0.5 - mean) / deviation).sum((1, 2, 3))
+            weight = F.pad(weight * 0.5 / deviation, (0, 1, 0, 1))
+        folded |= {f"{name}.0.weight": weight, f"{name}.0.bias": bias}
+    return folded
+
+
+def pretrained(setting: str, value: str) -> dict[str, Tensor]:
+    """The buffers of the ResNet that a setting names."""
+    file = hub.weights(value, "resnet18", RESNET, setting, other="none")
+    with torch.device("meta"):
+        shapes = {name: t.shape for name, t in ResNet().named_buffers()}
+    with suppress(SafetensorError, KeyError, RuntimeError):
+        buffers = _folded(load_file(file))
+        if {name: t.shape for name, t in buffers.items()} == shapes:
+            return buffers
+    raise UserError(f"{file} is not a ResNet-18 in the layout of {RESNET}")
