@@ -1,7 +1,6 @@
 """One file through a paired model: what it holds besides 8-bit pixels comes out the other side."""
 
 import io
-import zlib
 from contextlib import suppress
 from pathlib import Path
 
@@ -97,6 +96,5 @@ def converted(model: Translator, raw: bytes, tiff: bool, mark: str) -> bytes:
         )  # fmt: skip
     else:
         (text := PngImagePlugin.PngInfo()).add_text(MARK, mark)
-        # On photos, run-length coding packs about as well as the default, several times faster.
-        as_image(output).save(buffer, "PNG", pnginfo=text, dpi=dpi, compress_type=zlib.Z_RLE)
+        as_image(output).save(buffer, "PNG", pnginfo=text, dpi=dpi, compress_level=1)  # the default is several times slower
     return buffer.getvalue()
