@@ -10,7 +10,7 @@ from ganforge.config import Config
 from ganforge.data.resident import ResidentBatches
 from ganforge.kernels.blocks import Kernels
 from ganforge.runtime.learner import TASKS
-from ganforge.tasks.adversarial import Adversarial
+from ganforge.tasks.task import Task
 
 CLASSES = 2
 
@@ -36,9 +36,11 @@ def batches(settings: Config, device: str | torch.device) -> ResidentBatches:
     return ResidentBatches(images, settings.batch, settings.seed, labels)
 
 
-def task(settings: Config, device: str | torch.device, dtype: torch.dtype, kernels: Kernels) -> Adversarial:
-    made = TASKS[settings.task](
-        settings, batches(settings, device), dtype, kernels, [1] * CLASSES if settings.conditional else ()
+def task(settings: Config, device: str | torch.device, dtype: torch.dtype, kernels: Kernels) -> Task:
+    data, counts = (
+        batches(settings, device),
+        [2] * CLASSES * bool(settings.conditional or settings.task == "classify"),
     )
+    made = TASKS[settings.task](settings, data, dtype, kernels, counts, data.images[: sum(counts)])
     made.batches.prepare(0)
     return made

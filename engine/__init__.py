@@ -8,6 +8,7 @@ from ganforge.errors import UserError
 
 __all__ = [
     "UserError",
+    "classify",
     "colorize",
     "doctor",
     "eval",
@@ -25,6 +26,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from ganforge.commands import (
+        classify,
         colorize,
         doctor,
         eval,

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 FORMAT = 4  # earlier formats lack some fields of the header and its settings, and mean their defaults
-MODEL = "model."  # the prefix of the generator that is sampled and exported
+MODEL = "model."  # the prefix of the network that is run and exported
+GENERATOR = "generator."  # and of a classifier's generator
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,10 @@ class Header:
     plan: str | None = None
     step: int = 0
     seconds: float = 0.0
-    classes: tuple[str, ...] = ()  # of a conditional model
+    classes: tuple[str, ...] = ()  # of a conditional model or a classifier
     best: bool = True  # when it was written, no earlier checkpoint was better
     lowest: float | None = None  # the lowest score of any checkpoint so far
-    held: tuple[str, ...] = ()  # the names of the images that a paired task keeps out of training
+    held: tuple[str, ...] = ()  # names: a paired task's held-out images, or those that `labels` drew
     mean: tuple[float, ...] = ()  # of each channel of a paired task's targets, from 0 to 255
 
     def identity(self) -> str:

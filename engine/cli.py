@@ -27,6 +27,7 @@ app = typer.Typer(
 Data = Annotated[str, Argument(metavar="DATA", help="A folder or zip of images, a public set, or `demo`.")]
 RunFolder = Annotated[str, Argument(metavar="RUN", help="A run folder.")]
 ModelPath = Annotated[str, Argument(metavar="MODEL", help="A run folder or an exported .onnx file.")]
+Inputs = Annotated[list[str], Argument(metavar="INPUT...", help="Images, and folders of them.")]
 Seed = Annotated[int, Option(metavar="S", help="Each seed is an endless series of images.")]
 Class = Annotated[str | None, Option("--class", metavar="NAME", help="[default: each class in turn]")]
 Truncation = Annotated[float, Option(metavar="T", help="Below 1, images are more typical and less varied.")]
@@ -45,12 +46,14 @@ def _print(text: object) -> None:
     print(text, file=Forgiving(sys.stdout))
 
 
-def _next(model: object, run: object = None) -> None:
+def _next(model: object, run: object = None, generator: bool = False) -> None:
     """How to use a run, or a file exported from that `run`."""
     from ganforge.run import Run
 
     task, path = Run(str(run or model)).load("last", None)[0].config.task, shlex.quote(str(model))
-    _print(f"Next: ganforge {f'sample {path}' if task == 'generate' else f'{task} {path} PHOTOS --out DIR'}")
+    use = f"classify {path} IMAGES" if task == "classify" else f"{task} {path} PHOTOS --out DIR"
+    drawn = task == "generate" or (task == "classify" and generator)
+    _print(f"Next: ganforge {f'sample {path}' if drawn else use}")
 
 
 def _settings(pairs: list[str] | None, known: type | None = None, **flags: Any) -> dict[str, Any]:
@@ -81,12 +84,15 @@ def train(
     minutes: Minutes = None,
     device: Device = None,
     from_run: Annotated[str | None, Option("--from", metavar="RUN", help="Start from its weights.")] = None,
+    labels: Annotated[int | None, Option(metavar="N", help="Keep N labels, and hide the rest.")] = None,
+    unlabeled: Annotated[str | None, Option(metavar="DIR", help="More images for a classifier.")] = None,
     pairs: Set = None,
 ) -> None:
-    """Train a generator on your images."""
+    """Train a model on your images."""
     settings = _settings(
-        pairs, size=size, batch=batch, seed=seed, steps=steps, epochs=epochs, minutes=minutes
-    )
+        pairs, size=size, batch=batch, seed=seed, steps=steps, epochs=epochs, minutes=minutes,
+        labels=labels, unlabeled=unlabeled,
+    )  # fmt: skip
     _next(ganforge.train(data, out, recipe=recipe, from_run=from_run, device=device, **settings))
 
 
@@ -169,7 +175,7 @@ def interpolate(
 @app.command(help="Turn each image into another, with a model trained on pairs.")
 def translate(
     model: ModelPath,
-    inputs: Annotated[list[str], Argument(metavar="INPUT...", help="Images, and folders of them.")],
+    inputs: Inputs,
     out: Annotated[str, Option(metavar="DIR", help="Gets each folder's tree. Finished files are skipped.")],
     format: Annotated[
         str, Option(metavar="png|tiff", help="A colourised 16-bit scan is a 16-bit TIFF.")
@@ -191,6 +197,23 @@ def translate(
 
 
 @app.command()
+def classify(
+    model: ModelPath, inputs: Inputs, checkpoint: Checkpoint = "best", device: Device = None
+) -> None:
+    """Print each image's class as CSV."""
+    import csv
+
+    from ganforge.commands import verdicts
+
+    found, table = (
+        verdicts(model, inputs, checkpoint, device),
+        csv.writer(Forgiving(sys.stdout), lineterminator="\n"),
+    )
+    for number, verdict in enumerate(found):
+        table.writerows([verdict._fields] * (number == 0) + [verdict.cells()])
+
+
+@app.command()
 def eval(
     model: Annotated[str, Argument(metavar="MODEL|DIR", help="A run, an .onnx file or a folder of images.")],
     data: Annotated[str, Option("--data", metavar="DATA", help="The real images.")],
@@ -207,7 +230,7 @@ def eval(
     device: Device = None,
     pairs: Set = None,
 ) -> None:
-    """Measure picture quality against real images, and look for copies of them."""
+    """Measure a model against real images: picture quality and copies, PSNR, or accuracy."""
     from dataclasses import asdict
 
     from ganforge.data.settings import DataSettings
@@ -222,11 +245,14 @@ def eval(
 @app.command()
 def export(
     run: RunFolder,
-    out: Annotated[str | None, Option(metavar="FILE.onnx", help="[default: RUN/generator.onnx]")] = None,
+    out: Annotated[str | None, Option(metavar="FILE.onnx", help="[default: a new file in RUN]")] = None,
     checkpoint: Checkpoint = "best",
+    generator: Annotated[
+        bool, Option("--generator", help="Of a classifier's run, not the classifier.")
+    ] = False,
 ) -> None:
-    """Write a run's generator as one ONNX file."""
-    _next(ganforge.export(run, out, checkpoint=checkpoint), run)
+    """Write a run's model as one ONNX file."""
+    _next(ganforge.export(run, out, checkpoint=checkpoint, generator=generator), run, generator)
 
 
 @app.command()

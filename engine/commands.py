@@ -1,11 +1,12 @@
 """The commands, as Python functions. Each imports torch only if and when it needs it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ganforge import recipe as recipe_files
+from ganforge.classifier import Classifier, Verdict
 from ganforge.config import Config
 from ganforge.errors import UserError
 from ganforge.files import make_way, unused, write_atomic
@@ -22,13 +23,17 @@ from ganforge.writing import page
 if TYPE_CHECKING:
     from ganforge.converting import Converted
     from ganforge.data.inspection import Report
+    from ganforge.metrics.accuracy import Accuracy
     from ganforge.metrics.evaluation import Evaluation
     from ganforge.metrics.paired import PairEvaluation
+
+Inputs = str | Path | Iterable[str | Path]
+Kind = TypeVar("Kind", Model, Translator, Classifier)
 
 
 def load(
     model: str | Path, *, checkpoint: str | int = "best", device: str | None = None
-) -> Model | Translator:
+) -> Model | Translator | Classifier:
     """Open a run folder or an exported ONNX file. The second never imports torch."""
     path = Path(model).expanduser()
     if not path.is_dir():
@@ -45,13 +50,25 @@ def load(
     return as_model(*restore(Run(path), checkpoint), device_of(device))
 
 
-def load_generator(model: str | Path, checkpoint: str | int = "best", device: str | None = None) -> Model:
+def _load_as(kind: type[Kind], model: str | Path, checkpoint: str | int, device: str | None) -> Kind:
     loaded = load(model, checkpoint=checkpoint, device=device)
+    if isinstance(loaded, kind):
+        return loaded
     if isinstance(loaded, Translator):
         raise UserError(
-            f"{model} needs an image to start from; use `ganforge {loaded.task} MODEL INPUT --out DIR`"
+            f"{model} makes an image of an image; use `ganforge {loaded.task} MODEL INPUT --out DIR`"
         )
-    return loaded
+    if isinstance(loaded, Classifier):
+        raise UserError(f"{model} is a classifier; use `ganforge classify`, or `export --generator` to draw")
+    raise UserError(f"{model} draws from noise; `sample` it, or see `ganforge recipes` for other models")
+
+
+def load_generator(model: str | Path, checkpoint: str | int = "best", device: str | None = None) -> Model:
+    return _load_as(Model, model, checkpoint, device)
+
+
+def _paths(inputs: Inputs) -> list[Path]:
+    return [Path(each).expanduser() for each in ([inputs] if isinstance(inputs, str | Path) else inputs)]
 
 
 def _beside(model: str | Path, stem: str, suffix: str = "") -> Path:
@@ -125,7 +142,7 @@ def interpolate(
 
 def translate(
     model: str | Path,
-    inputs: str | Path | Iterable[str | Path],
+    inputs: Inputs,
     out: str | Path,
     *,
     format: str = "png",
@@ -136,20 +153,31 @@ def translate(
     """Run a paired model on image files and folders. `load(model).translate` takes an array instead."""
     from ganforge.converting import convert
 
-    loaded = load(model, checkpoint=checkpoint, device=device)
-    if isinstance(loaded, Model):
-        raise UserError(
-            f"{model} draws from noise; `sample` it, or train with --recipe colorize or translate"
-        )
+    loaded = _load_as(Translator, model, checkpoint, device)
     if white_level is not None:
         level = Config().updated({"white_level": white_level}).white_level
         loaded = replace(loaded, fitting=loaded.fitting | {"white_level": level})
     say(f"Running step {loaded.step:,} with {loaded.backend}")
-    paths = [Path(each).expanduser() for each in ([inputs] if isinstance(inputs, str | Path) else inputs)]
-    return convert(loaded, paths, Path(out).expanduser(), format)
+    return convert(loaded, _paths(inputs), Path(out).expanduser(), format)
 
 
 colorize = translate  # the model knows which it does
+
+
+def classify(
+    model: str | Path, inputs: Inputs, *, checkpoint: str | int = "best", device: str | None = None
+) -> list[Verdict]:
+    """The path, label and confidence of each image in these files and folders."""
+    return list(verdicts(model, inputs, checkpoint, device))
+
+
+def verdicts(
+    model: str | Path, inputs: Inputs, checkpoint: str | int, device: str | None
+) -> Iterator[Verdict]:
+    """`classify`, one image at a time."""
+    loaded = _load_as(Classifier, model, checkpoint, device)
+    say(f"Classifying with step {loaded.step:,} and {loaded.backend}")
+    return loaded.of_files(_paths(inputs))
 
 
 def eval(
@@ -164,12 +192,12 @@ def eval(
     checkpoint: str | int = "best",
     device: str | None = None,
     **settings: Any,
-) -> "Evaluation | PairEvaluation":
+) -> "Evaluation | PairEvaluation | Accuracy":
     """Compare a run, an ONNX file or a folder of images with `data`. `out` is a picture of the result.
 
     The keywords are data settings. They choose and fit the real images, on top of a run's own.
     """
-    from ganforge.metrics import paired, sets
+    from ganforge.metrics import accuracy, paired, sets
 
     path = Path(model).expanduser()
     is_run = Run(path).checkpoints.is_dir()
@@ -178,29 +206,38 @@ def eval(
     subject = path if path.is_dir() and not is_run else load(path, checkpoint=checkpoint, device=device)
     header = Run(path).load(checkpoint, None)[0] if is_run else None
     base = header.config if header else recipe_files.read(DEFAULT_RECIPE)["cpu"]
-    stem = "outputs" if isinstance(subject, Translator) else "nearest"
+    stem = {Translator: "outputs", Classifier: "confusion"}.get(type(subject), "nearest")
     picture = Path(out).expanduser() if out else _beside(model, stem, ".png")
     real = Path(data).expanduser().resolve() if isinstance(data, str | Path) else None
     if not (out or is_run) and real and picture.resolve().is_relative_to(real):
         picture = _beside(real, stem, ".png")  # inside, it would become a training image
     make_way(picture)
     options = sets.Options(count, real_count, seed, features, device_of(device))
+    own = header if header and header.data and header.data == source_of(data) else None
+    if isinstance(subject, Classifier):
+        return accuracy.evaluate(subject, readable(data), base, settings, options, picture, own, say)
     if isinstance(subject, Translator):
-        own = header if header and header.data and header.data == source_of(data) else None
         return paired.evaluate(subject, readable(data), base, settings, options, picture, own, say)
     return sets.evaluate(subject, readable(data), base, settings, options, picture, say)
 
 
-def export(run: str | Path, out: str | Path | None = None, *, checkpoint: str | int = "best") -> Path:
-    """Write a run's generator as one ONNX file, once it is shown to give the run's pictures."""
+def export(
+    run: str | Path, out: str | Path | None = None, *, checkpoint: str | int = "best", generator: bool = False
+) -> Path:
+    """Write a run's model as one ONNX file, once it is shown to agree with the run.
+
+    Of a classifier's run, `generator` writes that network instead.
+    """
     folder = Run(run)
-    folder.step_of(checkpoint)
-    make_way(path := Path(out).expanduser() if out else unused(folder.path, "generator", ".onnx"))
+    classifying = folder.load(checkpoint, None)[0].config.task == "classify" and not generator
+    stem = "classifier" if classifying else "generator"
+    make_way(path := Path(out).expanduser() if out else unused(folder.path, stem, ".onnx"))
     from ganforge.rendering import as_onnx, restore
 
-    generator, header = restore(folder, checkpoint)
-    write_atomic(path, data := as_onnx(generator, header))
-    say(f"Exported step {header.step:,} ({len(data) / 1e6:.1f} MB); it matches the run within one grey level")
+    net, header = restore(folder, checkpoint, generator)
+    write_atomic(path, data := as_onnx(net, header))
+    within = "0.001" if classifying else "one grey level"
+    say(f"Exported step {header.step:,} ({len(data) / 1e6:.1f} MB); it matches the run within {within}")
     return path
 
 

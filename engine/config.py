@@ -14,7 +14,7 @@ BUDGET = ("steps", "epochs", "minutes")
 PLAN = ("precision", "kernels", "compile", "graph", "deterministic", "threads")
 SAVING = ("checkpoint_every_minutes", "checkpoint_every_steps", "keep_checkpoints", "tensorboard")
 SHOWING = ("grid", "grid_every_steps")
-LOADING = ("loader", "memory_gb", "cache_dir", "cache_gb", "workers")
+LOADING = ("loader", "memory_gb", "cache_dir", "cache_gb", "workers", "unlabeled")
 RESUMABLE = (*BUDGET, *PLAN, *SAVING, *SHOWING, *LOADING)  # how a run is trained, never what
 NETWORKS = (
     "size", "channels", "input_channels", "network", "latent", "width", "doublings", "smooth", "d_norm",
@@ -38,9 +38,12 @@ class Config(DataSettings):
     warp_shift: float = _within(0.0, 0, 0.5)  # of a side
     warp_zoom: float = _within(0.0, 0, 3)  # 1 is from half to double
     warp_degrees: float = _within(0.0, 0, 180)
+    warp_shear: float = _within(0.0, 0, 1)  # slants it, and changes its proportions
 
     # Networks
-    network: Literal["dcgan", "dcgan-3x3", "dcgan-5x5", "resnet", "unet", "lsgan"] = "dcgan"
+    network: Literal["dcgan", "dcgan-3x3", "dcgan-5x5", "resnet", "unet", "lsgan", "semi", "ss-dcgan"] = (
+        "dcgan"
+    )
     latent: int = _within(100, 1, 4096)
     width: int = _within(64, 1, 512)  # channels next to the image; doubled at each halving
     doublings: int = _within(3, 0, 6)  # of the width, at most
@@ -48,9 +51,10 @@ class Config(DataSettings):
     d_norm: Literal["batch", "spectral", "none"] = "batch"
     conditional: bool | Literal["auto"] = False  # learn the data's classes; auto: if it has any
     # A pretrained network: none, resnet18, or a folder that holds one
-    encoder: str = "none"  # the U-Net's first half
+    encoder: str = "none"  # the first half of the U-Net or the classifier
     aid: str = "none"  # D also judges its features
     aid_after_images: int = _within(100_000, 0)
+    aid_pull: float = _within(0.02, 0, 1)  # share of its gradient that reaches G: it is far steeper than D's
 
     # Loss
     loss: Literal["non-saturating", "hinge", "least-squares", "wasserstein", "relativistic"] = (
@@ -67,6 +71,14 @@ class Config(DataSettings):
     g_dropout: float = _within(0.0, 0, 0.9)  # of the channels that the U-Net's encoder hands on
     clip: float = _within(0.0, 0)  # the bound on D's weights; 0 sets none
     augment: tuple[Literal["colour", "shift", "cutout"], ...] = ()
+
+    # A classifier's loss, besides that on its labels
+    labels: int = _within(0, 0)  # how many to draw, in equal shares, hiding the rest; 0 keeps all
+    labelled_batch: int = _within(32, 2, 65536)  # `batch` is then of unlabelled images
+    consistency_weight: float = _within(0.0, 0)  # of confident guesses, as labels of distorted copies
+    confidence: float = _within(0.95, 0, 1)
+    adversarial_weight: float = _within(1.0, 0)  # of telling real from generated; 0 turns G off
+    feature_matching: bool = False  # G matches the real images' mean features, and does not aim to fool D
 
     # Update rule
     batch: int = _within(64, 1, 65536)
@@ -107,40 +119,20 @@ class Config(DataSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.smooth and self.network in ("dcgan-5x5", "resnet", "lsgan"):
+        if self.smooth and self.network in ("dcgan-5x5", "resnet", "lsgan", "ss-dcgan"):
             raise UserError(f"the {self.network} network has no smooth form; set smooth=false")
 
-    def check_for_training(self) -> None:
-        """Refuse settings that contradict each other, or that would silently do nothing."""
-        paired, unet = self.task != "generate", self.network == "unet"
-        if paired != (self.network in ("unet", "lsgan")):
-            cure = f"--recipe {self.task if paired else 'dcgan'}"
-            raise UserError(f"task={self.task} cannot train the {self.network} network; start from {cure}")
-        misplaced = {
-            "is not for a paired task": paired
-            and {"conditional": self.conditional is True, "energy_weight": self.energy_weight},
-            "is for a paired task": not paired and {"l1_weight": self.l1_weight, "l2_weight": self.l2_weight},
-            "is for the unet network": not unet
-            and {"encoder": self.encoder != "none", "g_dropout": self.g_dropout},
-            "contradicts g_first": self.g_first and {"simultaneous": self.simultaneous},
-        }
-        for why, keys in misplaced.items():
-            for key in (key for key, used in (keys or {}).items() if used):
-                raise UserError(f"{key} {why}; leave it at {json.dumps(getattr(Config, key))}")
-
-    def warps(self) -> tuple[float, float, float]:
-        return self.warp_shift, self.warp_zoom, self.warp_degrees
+    def warps(self) -> tuple[float, float, float, float]:
+        return self.warp_shift, self.warp_zoom, self.warp_degrees, self.warp_shear
 
     def judged_channels(self) -> int:
         """Of D's images. The U-Net's also sees the input, unless that is only the brightness of the rest."""
         return self.channels + self.input_channels * (self.task == "translate" and self.network == "unet")
 
     def fitting(self) -> dict[str, Any]:
-        """A paired model's later inputs must also be read as those that it trained on."""
-        return {
-            key: getattr(self, key)
-            for key in (*FITTING, *["white_level", "pairs"] * (self.task != "generate"))
-        }
+        """A model that takes images must also read them as it did in training."""
+        more = ("white_level",) * (self.task != "generate") + ("pairs",) * self.paired
+        return {key: getattr(self, key) for key in (*FITTING, *more)}
 
     def passes(self) -> int:
         wanted = self.accumulate

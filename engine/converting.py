@@ -14,9 +14,9 @@ from threading import Lock
 import numpy as np
 
 from ganforge import progress
+from ganforge.data import inputs
 from ganforge.data.limits import cpu_count
-from ganforge.data.sources import CURES, MAX_FILE_BYTES, PICTURES, printable, suffix_of
-from ganforge.data.trees import Folder
+from ganforge.data.sources import printable
 from ganforge.errors import UserError
 from ganforge.files import write_atomic
 from ganforge.photos import converted, has_pages, mark_of
@@ -31,28 +31,6 @@ class Converted:
     outputs: dict[Path, Path] = field(default_factory=dict)  # input: its output, new or already there
     finished: int = 0  # of those were already there
     skipped: dict[Path, str] = field(default_factory=dict)  # input: why
-
-
-def _found(inputs: Iterable[Path], out: Path, skipped: dict[Path, str]) -> dict[Path, Path]:
-    """Each image once, with its path inside the input that holds it."""
-    found: dict[Path, tuple[Path, Path]] = {}
-    for path in inputs:
-        if not path.exists():
-            raise UserError(f"{path} does not exist; expected an image or a folder of images")
-        if path.resolve() == out.resolve():
-            raise UserError(f"--out is the input folder {path}; choose another, which may lie inside it")
-        files = {path: Path(path.name)}
-        if path.is_dir():
-            tree = Folder(path.resolve(), [out.resolve()])
-            skipped |= {path / name: why for name, why in tree.unreadable.items()}
-            known = (name for name in sorted(tree.files) if suffix_of(name) in PICTURES | CURES.keys())
-            files = {path / name: Path(name) for name in known}
-        for file, inside in files.items():
-            if cure := CURES.get(suffix_of(file.name)):
-                skipped[file] = cure
-            else:
-                found.setdefault(file.absolute(), (file, inside))
-    return dict(found.values())
 
 
 class _Names:
@@ -83,11 +61,11 @@ def _in_order(jobs: Iterable[tuple[Path, Callable[[], None]]]) -> Iterator[tuple
         yield from running
 
 
-def convert(model: Translator, inputs: list[Path], out: Path, format: str) -> Converted:
+def convert(model: Translator, paths: list[Path], out: Path, format: str) -> Converted:
     if format not in SUFFIXES:
         raise UserError(f"--format must be {' or '.join(SUFFIXES)}, not {format!r}")
     result = Converted()
-    found = _found(inputs, out, result.skipped)
+    found = inputs.found(paths, result.skipped, out)
     wanted = {file: out / inside.with_name(inside.stem + SUFFIXES[format]) for file, inside in found.items()}
     names, turn, forward = _Names(wanted.values()), Lock(), model.forward
 
@@ -107,11 +85,9 @@ def convert(model: Translator, inputs: list[Path], out: Path, format: str) -> Co
     def jobs() -> Iterator[tuple[Path, Callable[[], None]]]:
         for file, first in wanted.items():
             try:
-                if file.stat().st_size > MAX_FILE_BYTES:
-                    raise OSError(0, "over the limit of 1 GiB")
-                raw = file.read_bytes()
-            except OSError as error:
-                result.skipped[file] = f"cannot be read: {error.strerror}"
+                raw = inputs.read(file)
+            except UserError as error:
+                result.skipped[file] = str(error)
                 continue
             about = f"{model.identity} {model.fitting['white_level']} {hashlib.sha256(raw).hexdigest()}"
             mark = hashlib.sha256(about.encode()).hexdigest()[:32]
@@ -132,12 +108,5 @@ def convert(model: Translator, inputs: list[Path], out: Path, format: str) -> Co
                 result.skipped[file] = str(error)
                 del result.outputs[file]
             show(len(result.outputs) / len(wanted), f"{len(result.outputs):,} of {len(wanted):,} images")
-    reasons = [printable(f"  {file}: {why}") for file, why in sorted(result.skipped.items())]
-    if not result.outputs or result.skipped.keys() & {*inputs}:
-        done = f"The other {len(result.outputs):,} are in {out}, but these" if result.outputs else "These"
-        raise UserError(
-            "\n".join([f"{done} cannot be used:", *reasons]) if reasons else "the inputs hold no images"
-        )
-    if reasons:
-        progress.say("\n".join([f"Skipped files: {len(reasons):,}", *reasons]))
+    inputs.report(paths, len(result.outputs), result.skipped)
     return result

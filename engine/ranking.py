@@ -1,7 +1,10 @@
 """Which checkpoint is the best, and when a run has collapsed, from the scores taken while it trains."""
 
+from ganforge.metrics.class_monitor import ClassScore
 from ganforge.metrics.monitor import Score
 from ganforge.metrics.pair_monitor import PairScore
+
+AnyScore = Score | PairScore | ClassScore
 
 # The score levels off and wanders long before the pictures stop improving, but a collapse multiplies it.
 # So the best is the latest that is not clearly worse than the lowest: by a factor, and by an amount.
@@ -10,11 +13,11 @@ PAIR_FACTOR = 1.03  # the error on held-out pairs is steady, and creeps up as th
 SAMENESS = 0.2  # of the data's variety
 
 
-def _collapsed(score: Score | PairScore, lowest: float) -> bool:
+def _collapsed(score: AnyScore, lowest: float) -> bool:
     return not score.distance <= max(FACTOR * lowest, lowest + AMOUNT)
 
 
-def is_best(score: Score | PairScore, lowest: float | None) -> bool:
+def is_best(score: AnyScore, lowest: float | None) -> bool:
     if lowest is None:
         return True
     return (
@@ -24,8 +27,16 @@ def is_best(score: Score | PairScore, lowest: float | None) -> bool:
     )
 
 
-def collapse(score: Score | PairScore, lowest: float | None, best: int, finished: bool) -> str | None:
+def collapse(score: AnyScore, lowest: float | None, best: int, finished: bool) -> str | None:
     """A warning, if one is due. Little variety is normal early on, so it counts only at the end."""
+    if isinstance(score, ClassScore):
+        if lowest is not None and _collapsed(score, lowest):
+            return (
+                f"The error on the labelled images has risen to {score.distance:.0%}. "
+                f"Commands use the best checkpoint, step {best:,}."
+            )
+        few = "Most images are put in a few of the classes. If that is wrong, train longer or add labels."
+        return few if finished and score.variety < SAMENESS else None
     if lowest is not None and _collapsed(score, lowest):
         return (
             f"Quality has collapsed: the samples are {score.distance / max(lowest, 1e-9):.1f} times as far "

@@ -13,18 +13,19 @@ import numpy as np
 from torch import nn
 
 from ganforge import ranking
-from ganforge.checkpoint import MODEL, Header
-from ganforge.metrics.monitor import Monitor
+from ganforge.checkpoint import GENERATOR, MODEL, Header
+from ganforge.metrics.class_monitor import ClassMonitor
+from ganforge.metrics.monitor import MOST, PIXELS, Monitor
 from ganforge.metrics.pair_monitor import PairMonitor
 from ganforge.model import GRID_PIXELS, Model
 from ganforge.pictures import png, sheet
 from ganforge.progress import say
-from ganforge.rendering import as_model, restore
+from ganforge.rendering import Trained, as_model, restore
 from ganforge.report import page
 from ganforge.report.board import Board
 from ganforge.run import Run
 from ganforge.runtime.learner import Learner
-from ganforge.translator import Translator
+from ganforge.tasks.classify import Classify
 
 
 class Diverged(Exception):
@@ -57,6 +58,9 @@ class Records:
         learner, config = self.learner, self.learner.config
         if self.held:
             return PairMonitor(np.stack(self.held), config.channels, self.mean, learner.device)
+        if isinstance(task := learner.task, Classify):
+            pile = task.first(min(self.count, MOST, max(64, PIXELS // math.prod(config.size))))
+            return ClassMonitor(task.examples, task.known, pile)
         count = None if config.fit == "patch" else self.count
         return Monitor(learner.batches, count, list(learner.counts), config.flip)
 
@@ -64,9 +68,9 @@ class Records:
         """The checkpoint comes first, so that a killed run's folder either resumes or counts as empty."""
         began = self.now()
         if not self.run.saved():
-            generator = self.learner.generator()
-            self._save(header, generator, best=True)
-            self.draw(header, as_model(generator, header, self.learner.device))
+            net = self.learner.model()
+            self._save(header, net, best=True)
+            self.draw(header, as_model(net, header, self.learner.device))
         elif self.best and self.has_best and self.lowest is None:  # it has no score on this data yet
             self.lowest = self.monitor(as_model(*restore(self.run, self.best), self.learner.device)).distance
         self.cost = self.now() - began
@@ -88,22 +92,24 @@ class Records:
     def review(self, header: Header, values: dict[str, float], save: bool) -> None:
         """Score and draw the model. It is saved if asked, or if it is the best and checkpoints go by time."""
         monitor, began = self.monitor, self.now()
-        model = as_model(generator := self.learner.generator(), header, self.learner.device)
+        model = as_model(net := self.learner.model(), header, self.learner.device)
         score = monitor(model)
         self.log(header, values | score._asdict())  # first, so that no checkpoint lacks its row
         best = ranking.is_best(score, self.lowest)
         if save or (best and not header.config.checkpoint_every_steps):
             self.lowest = score.distance if self.lowest is None else min(self.lowest, score.distance)
-            self._save(header, generator, best, interim=not save)
+            self._save(header, net, best, interim=not save)
         self.draw(header, model)
         known, self.alert = self.alert, ranking.collapse(score, self.lowest, self.best, header.finished())
         if self.alert and (not known or header.finished()):
             say(f"Warning: {self.alert}")
         self.cost = self.now() - began
 
-    def _save(self, header: Header, generator: nn.Module, best: bool, interim: bool = False) -> None:
-        model = {MODEL + name: value.cpu().contiguous() for name, value in generator.state_dict().items()}
-        tensors = self.learner.state() | model
+    def _save(self, header: Header, net: nn.Module, best: bool, interim: bool = False) -> None:
+        nets, tensors = {MODEL: net}, self.learner.state()
+        nets |= {GENERATOR: self.learner.task.generator()} if header.config.task == "classify" else {}
+        for prefix, each in nets.items():
+            tensors |= {prefix + name: value.cpu().contiguous() for name, value in each.state_dict().items()}
         if not all(value.isfinite().all() for value in tensors.values()):
             raise Diverged("weights")
         self.run.save(replace(header, seconds=self.now(), best=best, lowest=self.lowest), tensors)
@@ -113,9 +119,9 @@ class Records:
         scheduled = [step for step in saved if step not in self.interim]
         self.run.remove(saved.keys() - {self.best, *scheduled[-header.config.keep_checkpoints :]})
 
-    def draw(self, header: Header, model: Model | Translator | None = None) -> None:
-        """The first images of seed 0, or held-out inputs with their targets and outputs."""
-        model = model or as_model(self.learner.generator(), header, self.learner.device)
+    def draw(self, header: Header, model: Trained | None = None) -> None:
+        """The first images of seed 0, or what the monitor shows of a model that takes images."""
+        model = model or as_model(self.learner.model(), header, self.learner.device)
         count = header.config.grid or min(8, max(2, 1024 // max(model.size))) ** 2
         count = min(count, max(1, GRID_PIXELS // math.prod(model.size)))
         grid = sheet(model.sample(count)) if isinstance(model, Model) else self.monitor.grid(model, count)

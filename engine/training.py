@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ganforge import compatibility
 from ganforge import recipe as recipe_files
 from ganforge.checkpoint import Header
 from ganforge.config import PLAN, RESUMABLE, Config
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 
 DEFAULT_RECIPE = "dcgan"
 RESOLVED = ("size", "channels", "input_channels", "background")  # by opening the data
-PRETRAINED = {"aid": "d.buffer.aid.", "encoder": "g.buffer.encoder."}  # setting: its place in the state
+PRETRAINED = {"aid": "d.buffer.aid.", "encoder": "{net}.buffer.encoder."}  # setting: its place in the state
 
 
 def train(
@@ -46,16 +47,16 @@ def train(
     `from_run` is a run whose best weights this one starts from.
     """
     zero = time.monotonic()
-    configs = {kind: config.updated(settings) for kind, config in recipe_files.read(recipe).items()}
+    configs = {kind: config.updated(_located(settings)) for kind, config in recipe_files.read(recipe).items()}
     for each in configs.values():
-        each.check_for_training()
+        compatibility.check(each)
     source, parent = source_of(data), Parent(from_run) if from_run else None
     run = Run(out or unused(Path("runs"), f"{Path(source or 'arrays').stem}-{Path(recipe).stem}"))
     with run.created():
         chosen = device_of(device)
         config = configs["cuda" if chosen.type == "cuda" else "cpu"]
         if parent:
-            (config := parent.networks(config, settings)).check_for_training()
+            compatibility.check(config := parent.networks(config, settings))
             say(f"Starting from the networks and weights of {parent.run.path}, step {parent.header.step:,}")
         config, given = (config, {}) if parent else _pretrained(config, settings)
         with closing(_open(data, config, chosen, run)) as dataset:
@@ -63,9 +64,9 @@ def train(
             if config.conditional == "auto":
                 config = replace(config, conditional=bool(dataset.classes))
             header = Header(config, str(recipe), source, dataset.fingerprint, dataset.count, device == "cpu")
-            mean = dataset.mean() if config.task != "generate" else ()
+            mean = dataset.mean() if config.paired else ()
             header = replace(header, classes=_classes(config, dataset), mean=mean)
-            learner = _learner(run, header, dataset, zero, given)
+            learner, header = _learner(run, header, dataset, zero, given)
             if parent:
                 learner.load(parent.weights(learner.state(), header.classes))
             _fit(run, header, learner, dataset, zero)
@@ -82,10 +83,8 @@ def resume(run: str | Path, *, data: Any = None, device: str | None = None, **se
         stored = (
             recipe_files.read(folder.config_file)["cpu"] if folder.config_file.exists() else header.config
         )
-        unset = (
-            key for key in RESOLVED if getattr(stored, key) == "auto"
-        )  # an earlier format's file lacks some
-        config = stored.updated({key: getattr(header.config, key) for key in unset} | settings)
+        unset = (key for key in RESOLVED if getattr(stored, key) == "auto")  # as in an earlier format
+        config = stored.updated({key: getattr(header.config, key) for key in unset} | _located(settings))
         if settings.get("minutes") is not None:
             config = replace(config, minutes=(config.minutes or 0) + header.seconds / 60)
         changes = config.changes(header.config)
@@ -113,7 +112,7 @@ def resume(run: str | Path, *, data: Any = None, device: str | None = None, **se
                 say(f"Warning: the data changed ({header.count:,} images then, {dataset.count:,} now)")
                 header = replace(header, lowest=None)  # scores on other data do not compare
             header = replace(header, fingerprint=dataset.fingerprint, count=dataset.count)
-            learner = _learner(folder, header, dataset, zero := began - header.seconds)
+            learner, header = _learner(folder, header, dataset, zero := began - header.seconds)
             learner.load(state)
             state.clear()  # it would otherwise stay in memory for the whole run
             folder.rewind(header.step)
@@ -135,6 +134,14 @@ def source_of(data: Any) -> str | None:
     )  # a run may be called demo
 
 
+def _located(settings: dict[str, Any]) -> dict[str, Any]:
+    return settings | (
+        {"unlabeled": source_of(pile) or pile}
+        if (pile := settings.get("unlabeled")) is not None and len(str(pile))
+        else {}
+    )
+
+
 def _stored_source(header: Header) -> str:
     if header.data is None or (os.path.isabs(header.data) and not os.path.exists(header.data)):
         where = f"is no longer at {header.data}" if header.data else "was given as arrays"
@@ -153,10 +160,13 @@ def _pretrained(config: Config, asked: dict[str, Any]) -> "tuple[Config, dict[st
     from ganforge.nets.pretrained import pretrained
 
     given: dict[str, torch.Tensor] = {}
+    net = "d" if config.task == "classify" else "g"
     for key, place in PRETRAINED.items():
         if (name := getattr(config, key)) != "none":
             try:
-                given |= {place + part: value for part, value in pretrained(key, name).items()}
+                given |= {
+                    place.format(net=net) + part: value for part, value in pretrained(key, name).items()
+                }
             except UserError as error:
                 if key in asked or name != "resnet18":
                     raise
@@ -182,12 +192,13 @@ def _classes(config: Config, dataset: "Dataset") -> tuple[str, ...]:
             f"{loose:,} of {dataset.count:,} are in none. Move them, or leave them out with "
             "--set exclude=PATTERN, or train a new run with --set conditional=false"
         )
-    return dataset.classes if config.conditional else ()
+    return dataset.classes if config.conditional or config.task == "classify" else ()
 
 
 def _learner(
     run: Run, header: Header, dataset: "Dataset", zero: float, given: "dict[str, torch.Tensor] | None" = None
-) -> "Learner":
+) -> "tuple[Learner, Header]":
+    """And the header, with what was decided in making it."""
     from ganforge.runtime.learner import Learner
     from ganforge.runtime.plan import Plan
 
@@ -204,17 +215,20 @@ def _learner(
     )
     batches = dataset.batches(config.batch, config.seed)
     stored = Plan.from_json(header.plan) if header.plan else None
-    counts = dataset.counts if header.classes else ()
+    examples, counts, held = None, dataset.counts if header.classes else [], list(dataset.held)
+    if config.task == "classify":
+        examples, counts, names = dataset.labelled(config.labels, config.seed, header.held)
+        held = names if config.labels else []
+        say(f"Labels: {len(names):,}, for {len(counts):,} classes. All images also count as unlabelled")
     learner = Learner(
         config, batches, counts, stored=stored, steps_left=steps_left, seconds_left=seconds_left, say=say,
-        given=given,
+        given=given, examples=examples,
     )  # fmt: skip
     say("\n".join(learner.plan.describe()))
-    return learner
+    return learner, replace(header, plan=learner.plan.to_json(), held=tuple(held))
 
 
 def _fit(run: Run, header: Header, learner: "Learner", dataset: "Dataset", zero: float) -> None:
     from ganforge.trainer import Trainer
 
-    header = replace(header, plan=learner.plan.to_json(), held=tuple(dataset.held))
     Trainer(run, header, learner, zero, list(dataset.held.values())).train()

@@ -38,11 +38,13 @@ class Parent:
 
     def weights(self, fresh: "dict[str, Tensor]", classes: tuple[str, ...]) -> "dict[str, Tensor]":
         """A new run's state, with these weights. A class's vector carries over if its name does."""
+        if self.header.config.task == "classify" and classes != self.header.classes:
+            raise UserError(f"a classifier's classes cannot change with --from; {self.run.path} has others")
         known = {name: row for row, name in enumerate(self.header.classes)}
         pairs = [(row, known[name]) for row, name in enumerate(classes) if name in known]
         for name, tensor in fresh.items():
             net, kind, weight = (*name.split(".", 2), "", "")[:3]
-            if kind in ("master", "average"):  # G starts as the generator that the parent samples
+            if kind in ("master", "average"):  # a network starts as the one that the parent ships
                 source = self.state.get(f"{net}.average.{weight}", self.state[f"{net}.master.{weight}"])
                 if weight == "classes.weight":
                     tensor[[new for new, _ in pairs]] = source[[old for _, old in pairs]]

@@ -58,11 +58,13 @@ def convert(
 
 @torch.no_grad()
 def check(model: bytes, module: nn.Module, *cases: Sequence[Tensor]) -> None:
-    """Compare pixels, alone and in a batch: dropout or batch statistics left on would differ in one."""
+    """Compare outputs, alone and in a batch: dropout or batch statistics left on would differ in one."""
     session = Session(model)
     for examples in cases:
-        expected = module(*examples).numpy().astype(np.float64)
+        expected = module(*examples)
+        tolerance, unit = (1, " grey levels") if expected.dtype == torch.uint8 else (1e-3, "")
+        expected = expected.numpy().astype(np.float64)
         for count in sorted({1, len(expected)}):
             error = np.abs(session(*(x[:count].numpy() for x in examples)) - expected[:count]).max()
-            if not error <= 1:
-                raise OnnxError(f"at batch {count} it differs from the network by {error:g} grey levels")
+            if not error <= tolerance:
+                raise OnnxError(f"at batch {count} it differs from the network by {error:g}{unit}")

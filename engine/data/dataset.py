@@ -14,6 +14,7 @@ import torch
 from ganforge.data.batches import Batches, take
 from ganforge.data.cache import Pixels, load_pixels
 from ganforge.data.decoding import probe
+from ganforge.data.labels import shown, with_pile
 from ganforge.data.limits import cpu_count, free_memory
 from ganforge.data.order import Order
 from ganforge.data.resident import ResidentBatches
@@ -59,7 +60,7 @@ def choose_loader(
         cause = "fit=patch cuts new patches for every step" if settings.fit == "patch" else over
         raise UserError(f"loader=resident is not possible: {cause}. Set loader=auto.")
     elif loader == "dali" and not source.whole:
-        raise UserError("loader=dali does not read pairs. Set loader=auto.")
+        raise UserError("loader=dali reads neither pairs nor a classifier's images. Set loader=auto.")
     elif loader == "dali" and not has_dali():
         raise UserError(f"loader=dali needs NVIDIA DALI, on Linux: {DALI_CURE}. Or set loader=auto.")
     told = {
@@ -81,11 +82,13 @@ class Dataset:
         self.size, self.channels, self.background = look.size, look.channels, look.background
         self.input_channels = look.inputs or 1
         self.held: dict[str, np.ndarray] = {}  # the pictures that a paired task is scored on, by name
-        if settings.task != "generate":
+        if settings.paired:
             source, self.held = held_out(source, look, settings.validation)
         self._source = source
-        self.loader, told = choose_loader(source, len(source.names) * image_bytes, settings, device)
+        twice = sum(map(bool, source.labels)) * (settings.task == "classify")  # labelled images are copied
+        self.loader, told = choose_loader(source, (len(source.names) + twice) * image_bytes, settings, device)
         self._host_budget = memory_budget(settings, torch.device("cpu"))
+        self._device_budget = memory_budget(settings, device)
         self._pixels: Pixels | None = None
         self._images: torch.Tensor | None = None
         labels, skipped = source.labels, {}
@@ -107,6 +110,11 @@ class Dataset:
         numbers = {name: number for number, name in enumerate(self.classes)}
         self._labels = np.array([numbers.get(label, -1) for label in labels], np.int64)
         self.counts: list[int] = np.bincount(self._labels + 1)[1:].tolist()  # of each class
+        self._rows: np.ndarray | None = None
+        if settings.task == "classify":
+            # Batches carry no labels, and go by content, so that even an image's folder steers nothing.
+            self._hidden, self._labels = self._labels, np.full_like(self._labels, -1)
+            self._rows = np.argsort(pixels.checksums[pixels.kept], kind="stable")
         if self._pixels and self.loader == "resident":
             self._images = self._upload(self._pixels)
         elif self._pixels and self._pixels.nbytes <= self._host_budget:
@@ -116,7 +124,9 @@ class Dataset:
         say(f"Data: {self.count:,} images{classes}, {self.size[0]}x{self.size[1]} {kind}, {told}")
         if self.held:
             say(f"Held out, to choose the best checkpoint: {len(self.held)} more")
-        for line in source.remarks(labels, skipped, most=10):
+        for line in source.remarks(
+            [*filter(None, labels)] if settings.task == "classify" else labels, skipped, most=10
+        ):
             say(line)
 
     def _checksums(self) -> Iterable[int]:
@@ -147,8 +157,14 @@ class Dataset:
     def batches(self, batch: int, seed: int, rank: int = 0, ranks: int = 1) -> Batches:
         """`batch` images a step for this rank. Together, the ranks see what one would see alone."""
         if self._images is not None:
-            return ResidentBatches(self._images, batch, seed, torch.from_numpy(self._labels), rank, ranks)
-        order, pixels, look = Order(self.count, batch, seed, rank, ranks), self._pixels, self._look
+            return ResidentBatches(
+                self._images, batch, seed, torch.from_numpy(self._labels), rank, ranks, self._rows
+            )
+        order, pixels, look = (
+            Order(self.count, batch, seed, rank, ranks, self._rows),
+            self._pixels,
+            self._look,
+        )
         if pixels is None:
             from ganforge.data.dali import DaliDecoder
 
@@ -175,6 +191,30 @@ class Dataset:
         self._open.callback(stream.close)
         return stream
 
+    def labelled(
+        self, count: int, seed: int, drawn: Iterable[str] = ()
+    ) -> tuple[torch.Tensor, list[int], list[str]]:
+        """The images whose labels a classifier may see, by class; each class's count; and their names.
+
+        A resumed run gives the names that it has `drawn`, and no other label is read.
+        """
+        assert self._pixels
+        names, labels = [self._source.names[place] for place in self._pixels.kept], self._hidden
+        if known := set(map(nfc, drawn)):
+            labels, count = np.where([nfc(name) in known for name in names], labels, -1), 0
+        groups = shown(labels, self._pixels.checksums[self._pixels.kept], self.classes, count, seed)
+        rows = np.array([row for group in groups for row in group])
+        if self._images is not None:
+            images = self._images[torch.from_numpy(rows).to(self._device)]
+        elif len(rows) * math.prod(self._look.shape) > self._device_budget:
+            raise UserError(
+                "the labelled images are over the memory_gb budget; lower --size, or give --labels"
+            )
+        else:
+            images = torch.empty(len(rows), *self._look.shape, dtype=torch.uint8)
+            self._pixels.gather(rows, images.numpy())
+        return images.to(self._device), list(map(len, groups)), [names[row] for row in rows]
+
     def mean(self) -> tuple[float, ...]:
         """The level of each channel, over as many images as settle it. Of pairs, the targets'."""
         count = min(self.count, max(64, MEAN_PIXELS // math.prod(self.size)))
@@ -198,4 +238,5 @@ def open_dataset(
     say: Say,
 ) -> Dataset:
     """`data` is a path, a set's name or an array. The folders in `exclude` are never searched for images."""
-    return Dataset(open_source(data, settings, exclude, say), settings, torch.device(device), say)
+    source = (with_pile if settings.task == "classify" else open_source)(data, settings, exclude, say)
+    return Dataset(source, settings, torch.device(device), say)

@@ -14,15 +14,21 @@ def in_proportion(counts: Sequence[int], length: int) -> np.ndarray:
 
 
 class Order:
-    """Shuffled epochs laid end to end. Each step takes the next `batch` images for each rank in turn."""
+    """Shuffled epochs laid end to end. Each step takes the next `batch` images for each rank in turn.
 
-    def __init__(self, count: int, batch: int, seed: int, rank: int = 0, ranks: int = 1) -> None:
+    `rows` is the order that the images are in before they are shuffled.
+    """
+
+    def __init__(
+        self, count: int, batch: int, seed: int, rank: int = 0, ranks: int = 1, rows: np.ndarray | None = None
+    ) -> None:
+        self._rows = np.arange(count, dtype=np.int64) if rows is None else rows
         self.count, self.batch, self.seed, self.rank, self.ranks = count, batch, seed % 2**64, rank, ranks
         self._epochs = -(-ROUND_IMAGES // count)
         self._round = lru_cache(2)(self._shuffle)
 
     def _shuffle(self, number: int) -> np.ndarray:
-        epochs = np.tile(np.arange(self.count, dtype=np.int64), (self._epochs, 1))
+        epochs = np.tile(self._rows, (self._epochs, 1))
         return np.random.default_rng([self.seed, number]).permuted(epochs, axis=1).ravel()
 
     def indices(self, step: int, steps: int) -> np.ndarray:

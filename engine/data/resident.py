@@ -1,5 +1,6 @@
 """Batches from a set that lives on the training device."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,11 +20,12 @@ class ResidentBatches:
         labels: Tensor | None = None,
         rank: int = 0,
         ranks: int = 1,
+        rows: np.ndarray | None = None,
     ) -> None:
         self.images = images
         self.labels = (torch.full((len(images),), -1) if labels is None else labels).to(images.device)
         self.order = torch.zeros(STEPS_AHEAD, batch, dtype=torch.int64, device=images.device)
-        self._order = Order(len(images), batch, seed, rank, ranks)
+        self._order = Order(len(images), batch, seed, rank, ranks, rows)
         self._block = -1
 
     def prepare(self, step: int) -> None:

@@ -15,6 +15,7 @@ from ganforge.errors import UserError
 
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLITS |= dict.fromkeys(("val", "valid", "validation"), "val")
+CLASSIFIER_SPLITS = SPLITS | dict.fromkeys(("labeled", "labelled"), "train")
 
 nfc = partial(unicodedata.normalize, "NFC")  # macOS stores "é" as two characters; keyboards type one
 
@@ -48,19 +49,25 @@ def by_patterns(names: list[str], settings: DataSettings) -> list[str]:
     return names
 
 
+def in_pile(name: str) -> bool:
+    """Whether a classifier takes it as unlabelled, wherever its folder lies."""
+    return not {"unlabeled", "unlabelled"}.isdisjoint(name.lower().split("/")[:-1])
+
+
 class Layout:
     """Reads paths as [wrapping folders/][split/][class/]anything."""
 
-    def __init__(self, names: Sequence[str]) -> None:
+    def __init__(self, names: Sequence[str], splits: dict[str, str] = SPLITS) -> None:
+        self.splits = splits
         folders = {
             tuple(folder.split("/")) if folder else () for folder in {n.rpartition("/")[0] for n in names}
         }
         self.depth, self.has_splits = 0, False
         while not self.has_splits:
             tops = {parts[self.depth] for parts in folders if len(parts) > self.depth}
-            splits = {SPLITS.get(top.lower()) for top in tops}
+            found = {splits.get(top.lower()) for top in tops}
             # A `train` beside `car` and `bus` is a class.
-            self.has_splits = "train" in splits and splits != {"train", None}
+            self.has_splits = "train" in found and found != {"train", None}
             if self.has_splits or len(tops) != 1 or any(len(parts) <= self.depth + 1 for parts in folders):
                 break
             self.depth += 1
@@ -70,7 +77,7 @@ class Layout:
         """The split and the class of the files in `folder`; "" for none."""
         first, second = [*folder.split("/")[self.depth :], "", ""][:2]
         return (
-            (SPLITS.get(first.lower(), ""), class_name(second))
+            (self.splits.get(first.lower(), ""), class_name(second))
             if self.has_splits
             else ("", class_name(first))
         )

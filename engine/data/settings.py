@@ -16,7 +16,8 @@ FITTING = ("fit", "resample", "background")  # with size and channels, how a mod
 @dataclass(frozen=True)
 class DataSettings:
     # What is learned from them
-    task: Literal["generate", "colorize", "translate"] = "generate"
+    task: Literal["generate", "colorize", "translate", "classify"] = "generate"
+    unlabeled: str = ""  # a classifier's further images, whose folders mean nothing
     pairs: Literal["auto", "left-right", "right-left"] = "auto"  # input and target, in one image
     validation: float = 0.08  # share of a paired task's images that is held out, to choose the best model
 
@@ -44,6 +45,10 @@ class DataSettings:
     cache_gb: float = 50.0
     workers: int = 0  # decoding processes; 0: as many as the process may use
 
+    @property
+    def paired(self) -> bool:
+        return self.task in ("colorize", "translate")
+
     def __post_init__(self) -> None:
         sized = self.size == "auto" or all(1 <= side <= MAX_SIDE for side in self.size)
         rules = {
@@ -51,7 +56,7 @@ class DataSettings:
             "channels": (self.channels in ("auto", 1, 3, 4), "1, 3, 4 or auto"),
             "input_channels": (self.input_channels in ("auto", 1, 3, 4), "1, 3, 4 or auto"),
             "validation": (0 < self.validation <= 0.5, "above 0 and at most 0.5"),
-            "fit": (self.task == "generate" or self.fit != "ink", "crop, pad, stretch or patch for pairs"),
+            "fit": (not self.paired or self.fit != "ink", "crop, pad, stretch or patch for pairs"),
             "background": (0 <= self.background <= 255, "between 0 and 255"),
             "white_level": (self.white_level == "auto" or 0 < self.white_level < math.inf, "above 0"),
             "holdout": (0 <= self.holdout < 1, "at least 0 and below 1"),
@@ -61,6 +66,8 @@ class DataSettings:
         }
         if self.task == "colorize":
             rules["channels"] = self.channels in ("auto", 3), "3 to colourise"
+        if self.task == "classify":
+            rules["fit"] = self.fit != "patch", "crop, pad, stretch or ink to classify"
         for key, (valid, rule) in rules.items():
             if not valid:
                 raise UserError(f"{key} must be {rule}, not {getattr(self, key)!r}.")

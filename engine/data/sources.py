@@ -17,7 +17,18 @@ from ganforge.data.folders import cache_root
 from ganforge.data.pictures import Half, Pair, Raw
 from ganforge.data.public import PUBLIC, download
 from ganforge.data.records import Records, companion, from_array, kind_of, read_records
-from ganforge.data.selection import SPLITS, Layout, by_class, by_patterns, by_split, class_notes, listed, nfc
+from ganforge.data.selection import (
+    CLASSIFIER_SPLITS,
+    SPLITS,
+    Layout,
+    by_class,
+    by_patterns,
+    by_split,
+    class_notes,
+    in_pile,
+    listed,
+    nfc,
+)
 from ganforge.data.settings import DataSettings, Say
 from ganforge.data.trees import Archive, Folder, Tree
 from ganforge.errors import UserError
@@ -82,7 +93,7 @@ class Source:
     stamp: str = ""  # changes when any file in use does; empty for data in memory, which needs no cache
     splits: set[str] = field(default_factory=set)  # that the data has, whichever is in use
     partners: dict[str, str] = field(default_factory=dict)  # a target's name: its input's
-    whole: bool = True  # each image is all of one file or record
+    whole: bool = True  # DALI could stream it: each image is all of one file, and their order is by name
 
     def fingerprint(self, checksums: Iterable[int]) -> str:
         """The same wherever the data is put. `checksums` is consumed only if the data is small enough."""
@@ -141,16 +152,19 @@ def _sort_files(tree: Tree, names: list[str], source: Source) -> tuple[list[str]
     return pictures, packs
 
 
-def _add_pictures(source: Source, tree: Tree, names: list[str], every: list[str], layout: Layout) -> None:
+def _add_pictures(
+    source: Source, tree: Tree, names: list[str], every: list[str], layout: Layout | None
+) -> None:
+    """Without a `layout` they have no class."""
     for name in names:
         if 0 < tree.files[name][0] <= MAX_FILE_BYTES:
             source.names.append(name)
-            source.labels.append(layout.place(name.rpartition("/")[0])[1])
+            source.labels.append(layout.place(name.rpartition("/")[0])[1] if layout else "")
         else:
             source.skipped[name] = "over the limit of 1 GiB" if tree.files[name][0] else "an empty file"
     if lossless := [name for name in names if suffix_of(name) not in JPEGS]:
         photos = {name.rpartition(".")[0] for name in every if suffix_of(name) in JPEGS}
-        source.maybe_masks = {name for name in lossless if name.rpartition(".")[0] in photos}
+        source.maybe_masks |= {name for name in lossless if name.rpartition(".")[0] in photos}
 
 
 def _add_records(
@@ -215,9 +229,15 @@ def _from_tree(title: str, tree: Tree, only: str | None, settings: DataSettings)
     every, packs = _sort_files(tree, sorted(found, key=nfc), source)
     if not every:
         raise source.nothing_usable({})
-    paired = settings.task != "generate" and not packs
+    paired = settings.paired and not packs
     every = _targets(source, every, settings) if paired else every
-    layout, names = Layout(every), by_patterns(every, settings)
+    classifying = settings.task == "classify"
+    piled = {name for name in every if in_pile(name)} if classifying and not packs else set()
+    layout = Layout(
+        [name for name in every if name not in piled], CLASSIFIER_SPLITS if classifying else SPLITS
+    )
+    names = by_patterns(every, settings)
+    pile, names = [name for name in names if name in piled], [name for name in names if name not in piled]
     splits = [pairs.split_of(n) if paired else _split_of(n, packs.get(n), layout) for n in names if not only]
     splits = (
         [] if set(splits) == {"train"} or (paired and len(set(map(pairs.split_of, every))) == 1) else splits
@@ -229,7 +249,9 @@ def _from_tree(title: str, tree: Tree, only: str | None, settings: DataSettings)
     else:
         _add_pictures(source, tree, names, every, layout)
     source.names, source.labels = by_class(source.names, source.labels, settings, divided=any(splits))
-    if not (packs or paired or settings.classes or settings.include or settings.exclude):
+    if settings.split in ("train", "all"):
+        _add_pictures(source, tree, [name for name in pile if pairs.split_of(name) == "train"], every, None)
+    if not (packs or paired or piled or settings.classes or settings.include or settings.exclude):
         inner = (folder for folder in tree.folders if not any(run.startswith(folder) for run in ours))
         source.class_folders = {layout.place(folder)[1] for folder in inner if not folder.startswith(ours)}
     inputs = [source.partners[name] for name in source.names if name in source.partners]
@@ -245,7 +267,8 @@ def open_source(
 ) -> Source:
     """List the chosen images. A path that exists wins over a set's name."""
     source = _listed(data, settings, exclude, say)
-    if settings.task != "generate":
+    source.whole = settings.task != "classify"
+    if settings.paired:
         source.read, source.whole = pairs.reader(
             source.read, source.names, source.partners, settings, source.notes
         )

@@ -14,8 +14,8 @@ from ganforge.config import Config
 from ganforge.data.decoding import probe
 from ganforge.data.pictures import Look, Pair, decode, viewed
 from ganforge.data.selection import lot
-from ganforge.data.settings import DataSettings, Say
-from ganforge.data.sources import Data, Source, open_source, printable
+from ganforge.data.settings import Say
+from ganforge.data.sources import Data, Source, printable
 from ganforge.errors import UserError
 from ganforge.files import write_atomic
 from ganforge.metrics.distances import Gaussian, frechet
@@ -23,8 +23,7 @@ from ganforge.metrics.evaluation import FEWEST, check_count
 from ganforge.metrics.features import SIDE, as_colour, network
 from ganforge.metrics.fidelity import Fidelity
 from ganforge.metrics.pair_monitor import triplets
-from ganforge.metrics.sets import COUNT, Options
-from ganforge.parsing import parse
+from ganforge.metrics.sets import COUNT, Options, unseen
 from ganforge.pictures import as_image, png
 from ganforge.translator import Translator, pixels_of, untrained
 
@@ -65,24 +64,6 @@ class PairEvaluation:
         ]
 
 
-def _chosen(data: Data, config: Config, asked: bool, run: Header | None, say: Say) -> tuple[Source, str]:
-    """The images to judge on, and which they are. Unless a split is `asked` for, those not trained on."""
-    if not asked:
-        splits = (
-            {"test"} if config.holdout else open_source(data, replace(config, split="all"), (), say).splits
-        )
-        config = replace(config, split="test" if "test" in splits else "val" if "val" in splits else "train")
-    source = open_source(data, config, (), say)
-    if run and not asked and run.config.split in ("all", config.split):
-        held = [name for name in source.names if name in run.held]
-        if not held:
-            raise UserError("all those images were trained on; give other --data, or --set split=train")
-        return replace(source, names=held), "those held out of training, which chose the best checkpoint"
-    if asked or config.split != "train":
-        return source, f"the {config.split} split"
-    return source, "all the data, so any that were trained on flatter the model"
-
-
 def _pairs(
     model: Translator, source: Source, look: Look, skipped: dict[str, str]
 ) -> Iterator[tuple[np.ndarray, ...]]:
@@ -107,15 +88,10 @@ def evaluate(
     picture: Path, run: Header | None, say: Say,
 ) -> PairEvaluation:  # fmt: skip
     """`run` is given if `data` is what it trained on."""
-    given = parse(DataSettings, {key: value for key, value in settings.items() if value is not None})
-    if options.real_count or given.keys() & {"size", "channels", "input_channels", "task"}:
-        raise UserError(
-            "a paired model is judged on whole images; choose them with --count, split or include"
-        )
     count = COUNT if options.count is None else check_count(options.count, "images")
-    config = config.updated({"task": model.task, "channels": model.channels} | model.fitting | given)
-    model = replace(model, fitting=model.fitting | {"white_level": config.white_level})
-    source, split = _chosen(data, config, "split" in given, run, say)
+    config = config.updated({"task": model.task, "channels": model.channels} | model.fitting)
+    source, split, config = unseen(data, config, settings, options, run, say)
+    model = replace(model, fitting=config.fitting())
     say(f"Evaluating step {model.step:,} with {model.backend}")
     fidelities, features, shown, skipped = dict[str, Fidelity](), dict[str, list](), [], dict[str, str]()
     look = probe(source, config.updated({"size": 32}))[0]

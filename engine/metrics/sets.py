@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ganforge.checkpoint import Header
 from ganforge.config import Config
 from ganforge.data.batches import take
 from ganforge.data.dataset import Dataset, open_dataset
@@ -17,7 +18,7 @@ from ganforge.data.folders import cache_root
 from ganforge.data.order import in_proportion
 from ganforge.data.pictures import open_image
 from ganforge.data.settings import MAX_SIDE, DataSettings, Say
-from ganforge.data.sources import Data, open_source
+from ganforge.data.sources import Data, Source, open_source
 from ganforge.errors import UserError
 from ganforge.export.latents import latents
 from ganforge.metrics.evaluation import BATCH, MOST, Evaluation, Judge, Pictures, check_count
@@ -75,6 +76,41 @@ def evaluate(
         net = network(options.features, real.size, options.device)
         net = net._replace(standard=net.standard and pictures.count == min(supply, MOST))
         return Judge(pictures, net, options.device, cache_root(config) / "features", say)(generated, picture)
+
+
+def unseen(
+    data: Data, config: Config, settings: Mapping[str, Any], options: Options, run: Header | None, say: Say
+) -> tuple[Source, str, Config]:
+    """The images to judge a model that takes images on, which they are, and `config` with the `settings`.
+
+    Unless a split is asked for, they are ones that it did not learn. `run` is given if `data` is its own.
+    """
+    given = parse(DataSettings, {key: value for key, value in settings.items() if value is not None})
+    if options.real_count or given.keys() & {"size", "channels", "input_channels", "task", "unlabeled"}:
+        raise UserError("this model fits its own images; choose them with --count, split or include")
+    config, asked = config.updated(given), "split" in given
+    pile = [Path(run.config.unlabeled)] if run and run.config.unlabeled else []
+    if not asked:
+        splits = (
+            {"test"} if config.holdout else open_source(data, replace(config, split="all"), pile, say).splits
+        )
+        config = replace(config, split="test" if "test" in splits else "val" if "val" in splits else "train")
+    source = open_source(data, config, pile, say)
+    if run and run.held and not asked and run.config.split in ("all", config.split):
+        held = set(run.held)
+        rows = [row for row, name in enumerate(source.names) if (name in held) == config.paired]
+        if not rows:
+            raise UserError("all those images were trained on; give other --data, or --set split=train")
+        names, labels = ([each[row] for row in rows] for each in (source.names, source.labels))
+        which = (
+            "held out of training, which chose the best checkpoint"
+            if config.paired
+            else "whose labels were hidden"
+        )
+        return replace(source, names=names, labels=labels), f"those {which}", config
+    if asked or (config.split != "train" and not (run and run.config.split == "all")):
+        return source, f"the {config.split} split", config
+    return source, "all the data, so any that were trained on flatter the model", config
 
 
 def opened(

@@ -13,7 +13,6 @@ from ganforge.nets.parts import halved, halvings, initialised, judging
 from ganforge.nets.pretrained import STAGES, ResNet
 
 HEADS, HEAD = 3, 128  # how many, and their channels
-PULL = 0.02  # of their gradient reaches G: it is far steeper than D's own, and cares little for colour
 
 
 def _head(config: Config, channels: int, size: tuple[int, int], outputs: int) -> nn.Module:
@@ -28,11 +27,12 @@ class Aid(ResNet):
 
     def __init__(self, config: Config, outputs: int) -> None:
         super().__init__(HEADS)
+        self.pull = config.aid_pull
         sizes = ([-(-side >> (1 + level)) for side in halved(config, 1)] for level in range(HEADS))
         self.heads = nn.ModuleList(
             _head(config, channels, (h, w), outputs) for channels, (h, w) in zip(STAGES, sizes, strict=False)
         )
 
     def forward(self, x: Tensor, groups: int = 1) -> Tensor:
-        _, *maps = self.maps(x.detach().lerp(x, PULL) if x.requires_grad else x)
+        _, *maps = self.maps(x.detach().lerp(x, self.pull) if x.requires_grad else x)
         return torch.cat([head(m, groups).flatten(2) for head, m in zip(self.heads, maps, strict=True)], 2)

@@ -68,7 +68,9 @@ class AnySize(nn.Module):
     def forward(self, image: Tensor) -> Tensor:
         (count, height, width, channels), scaled = image.shape, self.config.fit != "patch"
         # ONNX Runtime would copy a single plane to transpose it, three times over.
-        levels = (image.reshape(count, 1, height, width) if channels == 1 else image.permute(0, 3, 1, 2)).float()
+        levels = (
+            image.reshape(count, 1, height, width) if channels == 1 else image.permute(0, 3, 1, 2)
+        ).float()
         small = _resized(levels, self._working(height, width)).clamp(0, 255) if scaled else levels
         drawn = self.generator(small := small / 127.5 - 1)
         if self.config.task == "colorize":

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import register_parametrization
 
 from ganforge.config import Config
-from ganforge.nets import dcgan, lsgan, resnet, unet
+from ganforge.nets import classifiers, dcgan, lsgan, resnet, unet
 from ganforge.nets.aid import Aid
 from ganforge.nets.layers import ClassVectors, SpectralNorm
 
@@ -20,19 +20,24 @@ FAMILIES = {
     "dcgan-5x5": (dcgan.generator_5x5, dcgan.discriminator_5x5),
     "resnet": (resnet.generator, resnet.discriminator),
 }
+SEMI = {"semi": dcgan.generator, "ss-dcgan": classifiers.published_generator}  # a `Classifier` judges these
 PAIRED = {"unet": (unet.UNet, unet.discriminator), "lsgan": (lsgan.Shallow, lsgan.discriminator)}
 
 
 class Generator(nn.Module):
     """latents: [N, Z] -> images: [N, C, H, W] in [-1, 1]. A size that doubling overshoots is cropped.
 
-    With `classes`, a learned vector for each image's label is appended to its latent.
+    With `classes`, a learned vector for each image's label is appended to its latent. A classifier's
+    generator takes no labels, but that of `ss-dcgan` has one more latent value for each class.
     """
 
     def __init__(self, config: Config, classes: int = 0) -> None:
         super().__init__()
-        (self.width, self.height), self.noise_shape = config.size, (config.latent,)
-        self.blocks = FAMILIES[config.network][0](config, config.latent * (2 if classes else 1))
+        self.width, self.height = config.size
+        self.noise_shape = (config.latent + classes * (config.network == "ss-dcgan"),)
+        classes *= config.network not in SEMI
+        blocks = SEMI.get(config.network) or FAMILIES[config.network][0]
+        self.blocks = blocks(config, self.noise_shape[0] * (2 if classes else 1))
         self.classes = ClassVectors(classes, config.latent, CLASS_START) if classes else None
 
     def forward(self, latents: Tensor, labels: Tensor | None = None) -> Tensor:
@@ -83,3 +88,7 @@ class Discriminator(nn.Module):
         return (
             out[:, 0] + (out[:, 1:] * (F.normalize(vectors) if self.bounded else vectors)).sum(1)
         ).squeeze(1)
+
+
+def discriminator(config: Config, classes: int = 0) -> nn.Module:
+    return (classifiers.Classifier if config.network in SEMI else Discriminator)(config, classes)

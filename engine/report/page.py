@@ -45,14 +45,16 @@ def _frames(grids: dict[int, Path], best: int) -> list[str]:
     return frames
 
 
-def _charts(rows: list[dict[str, float]], best: int) -> str:
+def _charts(rows: list[dict[str, float]], best: int, classifying: bool) -> str:
     def of(key: str, value: Callable[[dict[str, float]], float] | None = None) -> Series:
         return [(row["step"], value(row) if value else row[key]) for row in rows if key in row]
 
     d_score = of("d_real", lambda row: (row["d_real"] + 1 - row["d_fake"]) / 2)
     quality = "Distance from the data: lower is better. Variety: 1 is the data's, and near 0 is collapse."
+    if classifying:
+        quality = "Distance is the error on labelled images. Variety is the share of the classes in use."
     return "".join([
-        chart("Quality", quality, {"distance": of("distance"), "variety": of("variety")}, best, log=True),
+        chart("Quality", quality, {key: of(key) for key in ("distance", "variety")}, best, not classifying),
         chart("PSNR", "On held-out images, in dB: higher is better.", {"PSNR": of("psnr")}, best),
         chart("Losses", "Along the bottom are steps; the dashed line is the best checkpoint.",
               {"G": of("loss_g"), "D": of("loss_d")}, best),
@@ -66,7 +68,8 @@ def write(run: Run, header: Header, best: int, state: str, alert: str | None = N
     """`state` is Training, Stopped or Finished. Every text from the user is escaped here."""
     about = {"data": header.data or "arrays", "recipe": header.recipe, "training images": f"{header.count:,}"}
     about |= {"classes learned": ", ".join(header.classes)} if header.classes else {}
-    about |= {"grids": "held-out input, target, output"} if header.config.task != "generate" else {}
+    about |= {"grids": "held-out input, target, output"} if header.config.paired else {}
+    about |= {"grids": "by class: a labelled image, then guesses"} if header.config.task == "classify" else {}
     settings = about | {
         key: value for key, value in asdict(header.config).items() if value not in (None, (), "")
     }
@@ -78,7 +81,7 @@ def write(run: Run, header: Header, best: int, state: str, alert: str | None = N
         alert=f'<p class="alert">{escape(alert)}</p>' if alert else "",
         frames="".join(frames),
         newest=len(frames) - 1,
-        charts=_charts(run.rows(), best),
+        charts=_charts(run.rows(), best, header.config.task == "classify"),
         plan="".join(f"<li>{escape(line)}</li>" for line in Plan.from_json(header.plan or "").describe()),
         settings="".join(f"<div><dt>{k}</dt><dd>{escape(_text(v))}</dd></div>" for k, v in settings.items()),
         live=str(state == "Training").lower(),

@@ -14,7 +14,7 @@ from ganforge.files import write_atomic
 from ganforge.kernels.dialect import triton
 from ganforge.kernels.race import Verdict, race
 from ganforge.kernels.shapes import Pass
-from ganforge.tasks.adversarial import Adversarial
+from ganforge.tasks.task import Task
 
 from .plan import hardware
 
@@ -34,7 +34,7 @@ def cached_race(jobs: list[Pass], device: torch.device, forced: bool) -> dict[st
         return {name: Verdict.from_dict(each) for name, each in json.loads(path.read_text()).items()}
 
 
-def probe(task: Adversarial, run: Callable[[], object]) -> dict[str, Tensor]:
+def probe(task: Task, run: Callable[[], object]) -> dict[str, Tensor]:
     """What one step from a fresh state computes. It spoils the state."""
     task.optimizers["d"].scalars["lr"].zero_()  # or a large rate would amplify rounding into G's gradients
     for optimizer in task.optimizers.values():

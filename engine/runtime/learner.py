@@ -15,8 +15,9 @@ from ganforge.kernels import passes
 from ganforge.kernels.blocks import Kernels
 from ganforge.kernels.race import passes_of
 from ganforge.kernels.replay import capture
-from ganforge.tasks.adversarial import METRICS, Adversarial, Variant
+from ganforge.tasks.classify import Classify
 from ganforge.tasks.generate import Generate
+from ganforge.tasks.task import METRICS, Task, Variant
 from ganforge.tasks.translate import Translate
 
 from .capture import compile_step
@@ -24,21 +25,26 @@ from .checks import cached_race, probe, verify
 from .host import keep_freed_memory
 from .plan import DTYPES, Plan, choose_plan, hardware
 
-TASKS = {"generate": Generate, "colorize": Translate, "translate": Translate}
+TASKS: dict[str, Callable[..., Task]] = {
+    "classify": Classify,
+    "generate": Generate,
+    "colorize": Translate,
+    "translate": Translate,
+}
 
 
 class Learner:
     """`stored` is the plan of the run being resumed. The budget left decides whether compiling pays.
 
-    `counts` is as in `Adversarial`. `given` is part of a new run's state: its pretrained weights.
+    `counts` and `examples` are as in `Task`. `given` is the pretrained part of a new run's state.
     """
 
     def __init__(
         self, config: Config, batches: Batches, counts: Sequence[int] = (), *, stored: Plan | None = None,
         steps_left: int | None = None, seconds_left: float | None = None, say: Callable[[str], None],
-        given: dict[str, Tensor] | None = None,
+        given: dict[str, Tensor] | None = None, examples: Tensor | None = None,
     ) -> None:  # fmt: skip
-        self.counts, self._given = counts, given or {}
+        self.counts, self._given, self._examples = counts, given or {}, examples
         self.config, self.batches, self.device, self.steps = config, batches, batches.images.device, 0
         reuse = stored is not None and stored.hardware == hardware(self.device)
         self.plan = stored if stored and reuse else choose_plan(config, self.device, steps_left, seconds_left)
@@ -54,7 +60,8 @@ class Learner:
             except UserError:  # from the data
                 raise
             except torch.OutOfMemoryError:
-                cure = f"train with --set accumulate={2 * config.passes()}, or a lower --batch or --size"
+                split = f"--set accumulate={2 * config.passes()}, or " * (config.task != "classify")
+                cure = f"train with {split}a lower --batch or --size"
                 raise UserError(f"the device ran out of memory: {cure}") from None
             except Exception as fault:
                 self.plan = self._retreat(fault)
@@ -88,15 +95,15 @@ class Learner:
         finally:
             self.load(start)  # warming up has trained the model
 
-    def _task(self, kernels: Kernels) -> Adversarial:
+    def _task(self, kernels: Kernels) -> Task:
         kind, dtype = TASKS[self.config.task], DTYPES[self.plan.precision]
-        task = kind(self.config, self.batches, dtype, kernels, self.counts)
+        task = kind(self.config, self.batches, dtype, kernels, self.counts, self._examples)
         for name, tensor in task.tensors().items():
             if name in self._given:
                 tensor.copy_(self._given[name])
         return task
 
-    def _drawing(self, task: Adversarial, step: Callable[[], None]) -> Callable[[], None]:
+    def _drawing(self, task: Task, step: Callable[[], None]) -> Callable[[], None]:
         rng = self.rng
 
         def run() -> None:
@@ -186,5 +193,5 @@ class Learner:
         else:  # another kind of device wrote it
             self.rng.manual_seed(self.config.seed + 1 + self.steps)
 
-    def generator(self) -> nn.Module:
-        return self.task.generator()
+    def model(self) -> nn.Module:
+        return self.task.model()

@@ -1,34 +1,17 @@
-"""The adversarial step, whatever G draws from. A task gives it networks, and says what D sees."""
+"""The adversarial step, whatever G draws from."""
 
-import math
-from collections.abc import Sequence
+from abc import abstractmethod
 from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.utils import parametrize
 
-from ganforge.config import Config
-from ganforge.data.batches import Batches
-from ganforge.kernels.blocks import BlockChain, ConvBlock, Kernels
-from ganforge.nets.pair import Discriminator, generator
-from ganforge.runtime.optimizer import Optimizer
 from ganforge.tasks.augment import DRAWS, WARP_DRAWS, augment, warp
 from ganforge.tasks.losses import LOSSES, penalty
-
-METRICS = ("loss_d", "loss_g", "d_real", "d_fake")
-CALIBRATION_PIXELS = 2**20  # in each of the batches that give a finished generator its BN statistics
-CALIBRATION_BATCHES = 2
-
-
-class Variant(NamedTuple):
-    """How one step differs from another. Each variant is compiled and captured on its own."""
-
-    penalise: bool = False
-    update_g: bool = True
-    aided: bool = False
+from ganforge.tasks.task import Task
 
 
 class Seen(NamedTuple):
@@ -41,34 +24,11 @@ class Seen(NamedTuple):
     cost: Tensor | float  # what G pays besides D's verdict
 
 
-class Adversarial:
-    """`counts` holds the number of training images in each class of a conditional model."""
-
-    def __init__(
-        self, config: Config, batches: Batches, dtype: torch.dtype, kernels: Kernels,
-        counts: Sequence[int] = (),
-    ) -> None:  # fmt: skip
-        self.config, self.batches, self.dtype, self.counts = config, batches, dtype, counts
-        self.classes = classes = len(counts)
-        self.device = device = batches.images.device
-        with torch.random.fork_rng([]):  # drawn on the CPU, so that a seed starts alike on every device
-            torch.default_generator.manual_seed(config.seed)
-            self.g, self.d = generator(config, classes).to(device), Discriminator(config, classes).to(device)
-        for module in (*self.g.modules(), *self.d.modules()):
-            if isinstance(module, BlockChain | ConvBlock):
-                module.kernels = kernels
-        triton, n, self.loss = kernels == "triton", config.batch, LOSSES[config.loss]
-        betas = config.beta1, config.beta2 if config.optimizer == "adam" else None
-        self.parts = [
-            slice(*ends) for ends in pairwise(n * i // config.passes() for i in range(config.passes() + 1))
-        ]
-        half_life = config.ema_half_life_images / n * config.g_updates / config.d_updates
-        self.optimizers = {
-            "g": Optimizer(self.g, config.lr_g, betas, dtype, triton, half_life, cap=config.gradient_cap),
-            "d": Optimizer(self.d, config.lr_d, betas, dtype, triton, 0, config.clip, config.gradient_cap),
-        }
-        self.steps = torch.zeros(1, dtype=torch.int64, device=device)
-        self.metrics = torch.zeros(len(METRICS), device=device)
+class Adversarial(Task):
+    def allocate(self) -> None:
+        config, dtype, device, n = self.config, self.dtype, self.device, self.config.batch
+        self.loss, passes = LOSSES[config.loss], config.passes()
+        self.parts = [slice(*ends) for ends in pairwise(n * i // passes for i in range(passes + 1))]
         fakes = config.g_updates + config.g_first  # batches that G draws in a step. D learns from the first.
         self.latents = torch.zeros(fakes, n, *self.g.noise_shape, dtype=dtype, device=device)
         self.mirror = torch.zeros(n, 1, 1, 1, dtype=torch.bool, device=device)
@@ -79,33 +39,15 @@ class Adversarial:
         self.spared = torch.zeros(draws, dtype=torch.bool, device=device) if config.dropout else None
         self.mix = torch.zeros(n, 1, 1, 1, dtype=dtype, device=device)
 
+    @abstractmethod
     def noise(self, rng: torch.Generator) -> None:
         """Fills `latents`."""
-        raise NotImplementedError
 
+    @abstractmethod
     def answer(self, real: Tensor, labels: Tensor | None, noise: Tensor, part: slice) -> Seen:
         """G's images for these real ones, before D's augmentation."""
-        raise NotImplementedError
-
-    def calibration(self, count: int) -> tuple[Tensor, ...]:
-        """G's arguments for `count` typical images, the same on every call."""
-        raise NotImplementedError
-
-    def variant(self, step: int) -> Variant:
-        config = self.config
-        penalise = config.penalty != "none" and step % config.penalty_every == 0
-        aided = config.aid != "none" and step * config.batch >= config.aid_after_images
-        return Variant(penalise, (step + 1) % config.d_updates == 0, aided)
-
-    def variants(self) -> list[Variant]:
-        config = self.config
-        period = range(math.lcm(config.penalty_every, config.d_updates))
-        return sorted(
-            {self.variant(start + step) for start in (0, config.aid_after_images) for step in period}
-        )
 
     def draw(self, rng: torch.Generator) -> None:
-        """The step's random numbers. Never compiled: Inductor would draw other ones."""
         self.noise(rng)
         if self.config.flip:
             self.mirror.bernoulli_(0.5, generator=rng)
@@ -121,7 +63,6 @@ class Adversarial:
             self.mix.uniform_(generator=rng)
 
     def step(self, penalise: bool = False, update_g: bool = True, aided: bool = False) -> None:
-        """Fixed shapes, no random numbers and no host reads: it runs eagerly, compiled or captured."""
         config, (g, d) = self.config, (self.optimizers[net] for net in "gd")
         draws = range(config.g_first, len(self.latents)) if update_g else range(0)  # one for each update of G
         shown, loss_g = torch.zeros_like(self.metrics), self.metrics[1]
@@ -187,8 +128,7 @@ class Adversarial:
         return total
 
     def _seen(self, part: slice, draw: int) -> Seen:
-        order, config = self.batches.order, self.config
-        rows = order[self.steps % len(order)][0, part]
+        config, rows = self.config, self.rows()[part]
         real, labels = self.batches.images[rows], self.batches.labels[rows] if self.classes else None
         if config.flip:
             real = torch.where(self.mirror[part], real.flip(2), real)
@@ -205,27 +145,3 @@ class Adversarial:
 
     def _scores(self, images: Tensor, labels: Tensor | None, **how: int) -> Tensor:
         return self.d(images.permute(0, 3, 1, 2), labels, **how).to(self.metrics.dtype)
-
-    def tensors(self) -> dict[str, Tensor]:
-        """Everything that `step` changes, by name, live."""
-        owned = {
-            f"{net}.{name}": t for net, each in self.optimizers.items() for name, t in each.tensors().items()
-        }
-        return owned | {"steps": self.steps, "metrics": self.metrics}
-
-    @torch.no_grad()
-    def generator(self) -> nn.Module:
-        """The model to ship, in fp32. Training's BN statistics describe other weights, so it gets its own."""
-        with torch.device("meta"):
-            net = generator(self.config, self.classes)
-        net.to_empty(device=self.device)
-        weights = self.optimizers["g"].row("average" if self.config.ema_half_life_images else "master")
-        net.load_state_dict(weights | dict(self.g.named_buffers()))
-        norms = [layer for layer in net.modules() if isinstance(layer, nn.BatchNorm2d)]
-        count = min(256, max(16, CALIBRATION_PIXELS // math.prod(self.config.size)))
-        arguments = self.calibration(CALIBRATION_BATCHES * count)
-        for batch in range(CALIBRATION_BATCHES):
-            for norm in norms:
-                norm.momentum = 1 / (batch + 1)  # a plain mean over the batches
-            net(*(each[batch::CALIBRATION_BATCHES] for each in arguments))
-        return net.eval()

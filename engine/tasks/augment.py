@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-DRAWS, WARP_DRAWS = 7, 4
+DRAWS, WARP_DRAWS = 7, 6
 SHIFT, CUTOUT = 1 / 8, 1 / 2  # of a side: the longest shift, and the hole
 
 
@@ -65,16 +65,26 @@ def augment(x: Tensor, u: Tensor, kinds: Collection[str], colours: int = 3) -> T
     return _cutout(x, u) if "cutout" in kinds else x
 
 
-def warp(x: Tensor, u: Tensor, shift: float, zoom: float, degrees: float) -> Tensor:
-    """A random view of each image, mirrored where it passes the edge. Here `u` is [N, WARP_DRAWS] in [-1, 1).
+def warp(
+    x: Tensor,
+    u: Tensor,
+    shift: float,
+    zoom: float,
+    degrees: float,
+    shear: float = 0,
+    edge: str = "reflection",
+) -> Tensor:
+    """A random view of each image. Here `u` is [N, WARP_DRAWS] in [-1, 1), and `edge` is `grid_sample`'s.
 
     A shift alone moves whole pixels, and so blurs nothing.
     """
-    (_, h, w, _), (across, down, near, turn) = x.shape, u[:, :, None, None].unbind(1)
-    scale, angle = (1 + zoom) ** near, math.radians(degrees) * turn
+    (_, h, w, _), (across, down, near, turn, lean, wide) = x.shape, u[:, :, None, None].unbind(1)
+    scale, angle, stretch = (1 + zoom) ** near, math.radians(degrees) * turn, (1 + shear) ** (wide / 2)
     cos, sin = scale * angle.cos(), scale * angle.sin()
     rows, columns = (torch.arange(side, device=x.device) - (side - 1) / 2 for side in (h, w))
-    xs = cos * columns - sin * rows[:, None] + (shift * w * across).round()
-    ys = sin * columns + cos * rows[:, None] + (shift * h * down).round()
-    grid, mode = torch.stack([xs * (2 / w), ys * (2 / h)], 3), "bilinear" if zoom or degrees else "nearest"
-    return F.grid_sample(x.permute(0, 3, 1, 2), grid, mode, "reflection", False).permute(0, 2, 3, 1)
+    rows, columns = rows[:, None] / stretch, columns * stretch + shear * lean * rows[:, None]
+    xs = cos * columns - sin * rows + (shift * w * across).round()
+    ys = sin * columns + cos * rows + (shift * h * down).round()
+    grid = torch.stack([xs * (2 / w), ys * (2 / h)], 3)
+    mode = "bilinear" if zoom or degrees or shear else "nearest"
+    return F.grid_sample(x.permute(0, 3, 1, 2), grid, mode, edge, False).permute(0, 2, 3, 1)

@@ -17,7 +17,5 @@ class Generate(Adversarial):
         return Seen(real, fake, labels, part, weight and weight * energy(real, fake, labels))
 
     def calibration(self, count: int) -> tuple[Tensor, ...]:
-        rng = torch.Generator().manual_seed(self.config.seed)
-        latents = torch.randn(count, self.config.latent, generator=rng).to(self.device)
         labels = torch.tensor(in_proportion(self.counts, count), device=self.device)
-        return (latents, labels) if self.classes else (latents,)
+        return (*super().calibration(count), *[labels] * bool(self.classes))

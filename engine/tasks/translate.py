@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from ganforge.data.batches import take
 from ganforge.nets.colour import luma
 from ganforge.tasks.adversarial import Adversarial, Seen
 
@@ -15,8 +14,6 @@ def halves(pictures: Tensor, channels: int) -> tuple[Tensor, Tensor]:
 
 
 class Translate(Adversarial):
-    _typical: Tensor | None = None
-
     def noise(self, rng: torch.Generator) -> None:
         self.latents.uniform_(generator=rng)
 
@@ -31,6 +28,4 @@ class Translate(Adversarial):
         return Seen(targets, fake, None, part, cost)
 
     def calibration(self, count: int) -> tuple[Tensor, ...]:
-        if self._typical is None:  # taking them sets a streaming loader back
-            self._typical = take(self.batches, 0, count)[0]
-        return (halves(self._typical / 127.5 - 1, self.config.channels)[0].permute(0, 3, 1, 2),)
+        return (halves(self.first(count) / 127.5 - 1, self.config.channels)[0].permute(0, 3, 1, 2),)

@@ -117,9 +117,9 @@ def test_a_small_rise_in_the_held_out_error_ends_the_best_but_is_no_collapse():
     ("settings", "message"),
     [
         ({"task": "translate"}, "start from --recipe translate"),
-        ({"l1_weight": 1}, "l1_weight is for a paired task"),
-        ({"encoder": "resnet18"}, "encoder is for the unet"),
-        ({"recipe": "colorize", "conditional": True}, "conditional is not for a paired task"),
+        ({"l1_weight": 1}, "l1_weight is not used by task=generate"),
+        ({"encoder": "resnet18"}, "encoder is not used"),
+        ({"recipe": "colorize", "conditional": True}, "conditional is not used"),
         ({"recipe": "colorize", "channels": 1}, "channels must be 3 to colourise"),
         ({"recipe": "translate", "g_first": True}, "simultaneous contradicts g_first"),
     ],

@@ -46,7 +46,7 @@ def assert_follows(found, truth, start, tolerance):
 def test_resume_is_exact(precision):
     halfway, resumed = after(make(precision=precision), 3), make(precision=precision)
     resumed.load(halfway)
-    resumed.generator()  # pictures change no training state
+    resumed.model()  # pictures change no training state
     assert_same(after(resumed, 3), after(make(precision=precision), 6))
 
 
@@ -60,7 +60,7 @@ def test_the_callers_random_numbers_are_left_alone():
     before = torch.get_rng_state()
     learner = make()
     learner.step()
-    learner.generator()
+    learner.model()
     assert torch.equal(torch.get_rng_state(), before)
 
 

@@ -51,13 +51,13 @@ def test_gradients_pass_through():
 
 def test_a_warp_that_only_shifts_moves_whole_pixels():
     x = torch.rand(1, 10, 20, 2)
-    moved = warp(x, torch.tensor([[0.52, -0.9, 0.3, 0.3]]), 0.2, 0, 0)
+    moved = warp(x, torch.tensor([[0.52, -0.9, 0.3, 0.3, 1, 1]]), 0.2, 0, 0)
     assert torch.equal(moved[:, 2:, :-2], x[:, :-2, 2:]) and torch.equal(moved[:, :2], moved[:, 2:4].flip(1))
 
 
 def test_a_warp_turns_without_stretching_and_zooms_about_the_middle():
     x = torch.rand(1, 6, 12, 3)
-    turned = warp(x, torch.tensor([[0.0, 0, 0, 1]]), 0, 0, 90)
+    turned = warp(x, torch.tensor([[0.0, 0, 0, 1, 1, 1]]), 0, 0, 90)
     torch.testing.assert_close(turned[:, :, 3:9], x[:, :, 3:9].rot90(1, (1, 2)), atol=1e-5, rtol=0)
     ramp = torch.linspace(-1, 1, 12).expand(1, 6, 12)[..., None]
-    torch.testing.assert_close(warp(ramp, torch.tensor([[0.0, 0, -1, 0]]), 0, 1, 0), ramp / 2)
+    torch.testing.assert_close(warp(ramp, torch.tensor([[0.0, 0, -1, 0, 1, 1]]), 0, 1, 0), ramp / 2)

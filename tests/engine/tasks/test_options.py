@@ -11,7 +11,7 @@ from ganforge import recipe
 from ganforge.run import Run
 from ganforge.runtime.capture import compile_step, trace
 from ganforge.runtime.learner import Learner
-from ganforge.tasks.adversarial import Variant
+from ganforge.tasks.task import Variant
 
 SMALL = {"size": 16, "channels": 3, "width": 8, "latent": 12, "batch": 2}
 EVERYTHING = {
@@ -28,6 +28,8 @@ OPTIONS = {
     "resnet-wgan": {"clip": 0.5},
     "colorize": {"encoder": "none"},
     "colorize-lsgan": {},
+    "semi": {"labelled_batch": 2, "flip": True},
+    "ss-dcgan": {"labelled_batch": 2, "g_updates": 2},
     "translate": {"augment": ("colour", "cutout"), "dropout": 0.1, "penalty": "r1"},
 }
 

@@ -1,0 +1,45 @@
+"""Refuses settings that contradict each other, or that would silently do nothing."""
+
+import json
+
+from ganforge.config import Config
+from ganforge.errors import UserError
+
+RECIPES = {"generate": "dcgan", "colorize": "colorize", "translate": "translate", "classify": "semi"}
+PAIRED = ("colorize", "translate")
+NETWORK_TASKS = {"unet": PAIRED, "lsgan": PAIRED, "semi": ("classify",), "ss-dcgan": ("classify",)}
+ADVERSARIAL = "loss", "penalty", "label_flip", "dropout", "aid", "simultaneous", "g_first", "accumulate"
+CLASSIFYING = (
+    "labels",
+    "unlabeled",
+    "labelled_batch",
+    "adversarial_weight",
+    "consistency_weight",
+    "confidence",
+)
+ONLY = {  # a setting: the tasks or networks that read it
+    **dict.fromkeys(("conditional", "energy_weight"), ("generate",)),
+    **dict.fromkeys(("l1_weight", "l2_weight", "pairs", "validation"), PAIRED),
+    **dict.fromkeys(ADVERSARIAL, ("generate", *PAIRED)),
+    **dict.fromkeys((*CLASSIFYING, "feature_matching"), ("classify",)),
+    "encoder": ("unet", "classify"),
+    "g_dropout": ("unet",),
+}
+
+
+def check(config: Config) -> None:
+    if config.task not in NETWORK_TASKS.get(config.network, ("generate",)):
+        cure = f"start from --recipe {RECIPES[config.task]}"
+        raise UserError(f"task={config.task} cannot train the {config.network} network; {cure}")
+    for key, users in ONLY.items():
+        if getattr(config, key) != (default := getattr(Config, key)) and not {config.task, config.network} & {
+            *users
+        }:
+            raise UserError(
+                f"{key} is not used by task={config.task} with the {config.network} network; leave it at "
+                f"{json.dumps(default)}, or start from --recipe {RECIPES.get(users[0], 'colorize')}"
+            )
+    if config.g_first and config.simultaneous:
+        raise UserError("simultaneous contradicts g_first; set one of them to false")
+    if config.task == "classify" and config.d_norm == "spectral":
+        raise UserError("a classifier has no spectral norm; set d_norm to batch or none")

@@ -1,0 +1,96 @@
+"""Discriminators with K + 1 outputs, and the generator of the published semi-supervised GAN."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from ganforge.config import Config
+from ganforge.kernels import BlockChain, ConvBlock, ConvTransposeBNReLU
+from ganforge.nets.dcgan import Project
+from ganforge.nets.parts import SLOPE, Stack, halved, halvings, initialised, judging, widths
+from ganforge.nets.pretrained import STAGES, ResNet
+
+
+class Classifier(nn.Module):
+    """images: [N, C, H, W] -> the features of its last hidden layer, [N, F], and logits, [N, classes + 1]."""
+
+    def __init__(self, config: Config, classes: int) -> None:
+        super().__init__()
+        self.encoder = None if config.encoder == "none" else ResNet()
+        layers = _pretrained if self.encoder else _published if config.network == "ss-dcgan" else _pooled
+        *blocks, last = layers(config)
+        self.blocks = initialised(BlockChain(*blocks, last))
+        self.head = initialised(ConvBlock(nn.Conv2d(last[0].out_channels, classes + 1, 1)))  # type: ignore[arg-type]
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        maps = [*self.encoder.maps(images)][-1] if self.encoder else images
+        features = self.blocks(maps).mean((2, 3), keepdim=True)
+        return features.flatten(1), self.head(features).flatten(1)
+
+
+def _levels(config: Config) -> list[int]:
+    """Channels after each halving: three at least, where the image can be halved so often."""
+    return widths(config, 3, min(config.size).bit_length() - 1)
+
+
+def _pooled(config: Config) -> list[ConvBlock]:
+    sizes = pairwise([config.channels, *_levels(config)])
+    return [
+        each for a, b in sizes for each in (judging(config, a, b, 4, 2, 1), judging(config, b, b, 3, 1, 1))
+    ]
+
+
+def _pretrained(config: Config) -> list[ConvBlock]:
+    return [judging(config, STAGES[-1], 8 * config.width, 1, 1, 0)]
+
+
+def _published(config: Config) -> list[ConvBlock]:
+    """Seven convolutions and the first dense layer, up to 127 px. Larger images take two more a halving."""
+    sizes = widths(config, 3, min(max(3, halvings(config.size) - 1), min(config.size).bit_length() - 1))
+    blocks = [judging(config, config.channels, sizes[0], 3, 1, 1, first=True)]
+    for a, b in pairwise([sizes[0], *sizes]):
+        blocks += [judging(config, a, b, 4, 2, 1), judging(config, b, b, 3, 1, 1)]
+    dense = nn.Conv2d(sizes[-1], 8 * config.width, halved(config, len(sizes)))
+    return [*blocks, ConvBlock(dense, nn.LeakyReLU(SLOPE, True))]
+
+
+class OneHot(nn.Module):
+    """Reads the channels past the first `latent` as a class: the largest becomes 1, and the others 0."""
+
+    def __init__(self, latent: int) -> None:
+        super().__init__()
+        self.latent = latent
+
+    def forward(self, x: Tensor, groups: int = 1, twice: bool = False) -> Tensor:
+        noise, rest = x[:, : self.latent], x[:, self.latent :]
+        places = torch.arange(rest.shape[1], device=x.device)[:, None, None]
+        return torch.cat([noise, (rest.argmax(1, keepdim=True) == places).to(x.dtype)], 1)
+
+
+def published_generator(config: Config, inputs: int) -> nn.Module:
+    """Two dense layers and five transposed convolutions, up to 63 px; then one more for each doubling."""
+    n, extra = config.width, max(0, halvings(config.size) - 3)
+    convolutions = BlockChain(
+        ConvTransposeBNReLU(4 * n, 4 * n, 3, 1, 1),
+        *(ConvTransposeBNReLU(4 * n, 4 * n) for _ in range(extra)),
+        ConvTransposeBNReLU(4 * n, 2 * n),
+        ConvTransposeBNReLU(2 * n, 2 * n, 3, 1, 1),
+        ConvTransposeBNReLU(2 * n, n),
+        ConvBlock(nn.ConvTranspose2d(n, config.channels, 3, 1, 1), nn.Tanh()),
+    )
+    first = ConvBlock(nn.Conv2d(inputs, 8 * n, 1, bias=False), nn.BatchNorm2d(8 * n), nn.ReLU(True))
+    second = Project(8 * n, 4 * n, halved(config, 2 + extra, up=True))
+    return initialised(Stack(OneHot(config.latent), first, second, convolutions))
+
+
+class Probabilities(nn.Module):
+    """uint8 [N, H, W, C] -> [N, classes]. The "generated" output is dropped before the softmax."""
+
+    def __init__(self, classifier: nn.Module) -> None:
+        super().__init__()
+        self.classifier = classifier
+        self.eval()
+
+    def forward(self, image: Tensor) -> Tensor:
+        return self.classifier(image.permute(0, 3, 1, 2) / 127.5 - 1)[1][:, :-1].softmax(1)

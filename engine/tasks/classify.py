@@ -1,0 +1,112 @@
+"""A classifier from few labels: D has an output for each class, and a last one that means "generated"."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ganforge.nets.pair import discriminator
+from ganforge.tasks.augment import DRAWS, WARP_DRAWS, augment, warp
+from ganforge.tasks.task import Task
+
+# Guesses lean against the classes that have lately been guessed most, or a few would swallow the rest
+# (Wang et al. 2022). At 1 they would be forced towards equal shares, which a user's pile need not have.
+DEBIAS, MEMORY_STEPS = 0.5, 100
+
+
+def _realness(logits: Tensor) -> Tensor:
+    """The log odds of any class against "generated"."""
+    return logits[:, :-1].logsumexp(1) - logits[:, -1]
+
+
+class Classify(Task):
+    """A step takes `labelled_batch` labelled images, as many generated ones, and the loader's unlabelled."""
+
+    examples: Tensor
+
+    def allocate(self) -> None:
+        config, device = self.config, self.device
+        few, real = config.labelled_batch, config.labelled_batch + config.batch
+        self.known = torch.arange(self.classes).repeat_interleave(torch.tensor(self.counts)).to(device)
+        self.picks = torch.zeros(few, dtype=torch.int64, device=device)
+        self.latents = torch.zeros(
+            config.g_updates, few, *self.g.noise_shape, dtype=self.dtype, device=device
+        )
+        self.mirror = torch.zeros(real, 1, 1, 1, dtype=torch.bool, device=device)
+        self.warps = torch.zeros(real, WARP_DRAWS, device=device)
+        self.changes = torch.zeros(real + few, DRAWS, device=device)
+        self.shares = torch.full((self.classes,), 1 / self.classes, device=device)  # of recent guesses
+
+    def draw(self, rng: torch.Generator) -> None:
+        self.picks.random_(len(self.known), generator=rng)
+        self.latents.normal_(generator=rng)
+        self.mirror.bernoulli_(0.5 * self.config.flip, generator=rng)
+        self.warps.uniform_(-1, 1, generator=rng)
+        self.changes.uniform_(generator=rng)
+
+    def step(self, penalise: bool = False, update_g: bool = True, aided: bool = False) -> None:
+        config, few, (g, d) = self.config, len(self.picks), (self.optimizers[net] for net in "gd")
+        gan, guessing = config.adversarial_weight, config.consistency_weight
+        pile = [self.batches.images[self.rows()]] if gan or guessing else []
+        real = torch.cat([self.examples[self.picks], *pile])
+        real = torch.where(self.mirror[: len(real)], real.flip(2), real) / 127.5 - 1
+        seen = warp(real, self.warps[: len(real)], *config.warps(), "border") if any(config.warps()) else real
+        seen = self._changed(seen.to(self.dtype), self.changes[: len(real)])
+        with torch.set_grad_enabled(update_g):
+            fakes = [self._fake(0)] if gan else []
+
+        # One batch: with statistics of their own, BatchNorm would hide how the fakes differ.
+        logits = self._judged(torch.cat([seen, *(fake.detach() for fake in fakes)]))[1]
+        loss_d, shown = F.cross_entropy(logits[:few], self.known[self.picks]), self.metrics.clone()
+        if guessing:
+            loss_d = loss_d + guessing * self._inconsistency(real[few:], logits[few : len(real)])
+        if gan:
+            on_real, on_fake = _realness(logits[few:]).split([config.batch, few])
+            loss_d = loss_d + gan * (F.softplus(-on_real).mean() + F.softplus(on_fake).mean())
+            shown[2:] = torch.stack([each.detach().sigmoid().mean() for each in (on_real, on_fake)])
+        d.add(loss_d)
+        d.update()
+        shown[0] = loss_d.detach()
+
+        for draw in range(config.g_updates if gan and update_g else 0):
+            with d.frozen():
+                loss_g = self._unlikeness(seen[few : 2 * few], self._fake(draw) if draw else fakes[0])
+                g.add(loss_g)
+            g.update()
+            shown[1] = loss_g.detach()
+        self.metrics.copy_(shown)
+        self.steps += 1
+
+    def _inconsistency(self, plain: Tensor, logits: Tensor) -> Tensor:
+        """A confident guess at an image becomes the label of its distorted copy (Sohn et al. 2020)."""
+        with torch.no_grad():
+            guesses = self._judged(plain.to(self.dtype))[1][:, :-1]
+            self.shares.lerp_(guesses.softmax(1).mean(0), 1 / MEMORY_STEPS)
+            confidence, labels = (guesses - DEBIAS * (self.shares + 1e-6).log()).softmax(1).max(1)
+        wrong = F.cross_entropy(logits[:, :-1], labels, reduction="none")
+        return (wrong * (confidence >= self.config.confidence)).mean()
+
+    def _unlikeness(self, real: Tensor, fake: Tensor) -> Tensor:
+        """G's loss. Matching the mean features serves the classifier better (Salimans et al. 2016)."""
+        features, logits = self._judged(torch.cat([real, fake]))
+        if self.config.feature_matching:
+            return (features[len(real) :].mean(0) - features[: len(real)].mean(0).detach()).abs().mean()
+        return F.softplus(-_realness(logits[len(real) :])).mean()
+
+    def _fake(self, draw: int) -> Tensor:
+        return self._changed(self.g(self.latents[draw]).permute(0, 2, 3, 1), self.changes[len(self.warps) :])
+
+    def _changed(self, images: Tensor, u: Tensor) -> Tensor:
+        return augment(images, u, self.config.augment)
+
+    def _judged(self, images: Tensor) -> list[Tensor]:
+        """Their features and logits."""
+        return [each.to(self.metrics.dtype) for each in self.d(images.permute(0, 3, 1, 2))]
+
+    def tensors(self) -> dict[str, Tensor]:
+        return super().tensors() | {"shares": self.shares}
+
+    def model(self) -> nn.Module:
+        def typical(count: int) -> tuple[Tensor]:
+            return (self.first(count).permute(0, 3, 1, 2) / 127.5 - 1,)
+
+        return self.finished("d", discriminator, typical)
