@@ -19,7 +19,9 @@ def outlines(photo: Image.Image) -> Image.Image:
     levels = np.asarray(photo.convert("L").filter(ImageFilter.GaussianBlur(BLUR)), np.float32)
     down, across = np.abs(np.gradient(levels))
     slope = torch.from_numpy(np.hypot(down, across))[None]
-    tall, wide = (F.max_pool2d(slope, size, 1, (size[0] // 2, size[1] // 2)) == slope for size in ((3, 1), (1, 3)))
+    tall, wide = (
+        F.max_pool2d(slope, size, 1, (size[0] // 2, size[1] // 2)) == slope for size in ((3, 1), (1, 3))
+    )
     edge = torch.where(torch.from_numpy(down > across), tall, wide) & (slope > LEAST)
     return Image.fromarray(~edge[0].numpy())
 

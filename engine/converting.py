@@ -1,7 +1,6 @@
 """`colorize` and `translate`: files and folders through a paired model, into a folder that mirrors them."""
 
 import hashlib
-import itertools
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -38,16 +37,19 @@ class _Names:
 
     def __init__(self, wanted: Iterable[Path]) -> None:
         self.wanted, self.taken = {str(path).lower() for path in wanted}, set[str]()
+        self.start: dict[Path, int] = {}  # lower numbers are all given out
 
     def of(self, first: Path, mark: str) -> tuple[Path, bool]:
         """And whether it is finished."""
-        numbered = (first.with_stem(f"{first.stem}-{n}") for n in itertools.count(2))
-        for path in itertools.chain([first], (p for p in numbered if str(p).lower() not in self.wanted)):
-            key = str(path).lower()
-            if key not in self.taken and (not (there := os.path.lexists(path)) or mark_of(path) == mark):
+        number = self.start.setdefault(first, 1)
+        while True:
+            path = first.with_stem(f"{first.stem}-{number}") if number > 1 else first
+            if (key := str(path).lower()) in self.taken or (number > 1 and key in self.wanted):
+                self.start[first] += number == self.start[first]
+            elif not (there := os.path.lexists(path)) or mark_of(path) == mark:
                 self.taken.add(key)
                 return path, there
-        raise AssertionError
+            number += 1
 
 
 def _in_order(jobs: Iterable[tuple[Path, Callable[[], None]]]) -> Iterator[tuple[Path, Future[None]]]:

@@ -96,7 +96,6 @@ def converted(model: Translator, raw: bytes, tiff: bool, mark: str) -> bytes:
         )  # fmt: skip
     else:
         (text := PngImagePlugin.PngInfo()).add_text(MARK, mark)
-        as_image(output).save(
-            buffer, "PNG", pnginfo=text, dpi=dpi, compress_level=1
-        )  # the default is several times slower
+        # The default level is several times slower on a large photo.
+        as_image(output).save(buffer, "PNG", pnginfo=text, dpi=dpi, compress_level=1)
     return buffer.getvalue()

@@ -1,8 +1,11 @@
 """`eval` of a paired model: its outputs against their targets, beside what needs no network."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import chain, islice
 from pathlib import Path
+from statistics import median_low
 from typing import Any
 
 import numpy as np
@@ -15,7 +18,7 @@ from ganforge.data.decoding import probe
 from ganforge.data.pictures import Look, Pair, decode, viewed
 from ganforge.data.selection import lot
 from ganforge.data.settings import Say
-from ganforge.data.sources import Data, Source, printable
+from ganforge.data.sources import Data, Source
 from ganforge.errors import UserError
 from ganforge.files import write_atomic
 from ganforge.metrics.distances import Gaussian, frechet
@@ -71,9 +74,8 @@ def _pairs(
     for name in sorted(source.names, key=lot):
         try:
             decode(raw := source.read(name), look, name in source.maybe_masks)  # skips what training would
-            target = viewed(raw.target if isinstance(raw, Pair) else raw, model.look(model.channels), False)[
-                0
-            ]
+            whole = raw.target if isinstance(raw, Pair) else raw
+            target = viewed(whole, model.look(model.channels), False)[0]
             target.thumbnail((LONGEST, LONGEST))
             given = target.convert("L")
             if isinstance(raw, Pair):
@@ -93,35 +95,32 @@ def evaluate(
     source, split, config = unseen(data, config, settings, options, run, say)
     model = replace(model, fitting=config.fitting())
     say(f"Evaluating step {model.step:,} with {model.backend}")
-    fidelities, features, shown, skipped = dict[str, Fidelity](), dict[str, list](), [], dict[str, str]()
-    look = probe(source, config.updated({"size": 32}))[0]
-    net, side, judged = None, 0, 0
-    for inputs, target in _pairs(model, source, look, skipped):
-        versions = {"model": model.translate(inputs), "real": target} | untrained(
-            inputs, model.mean, model.task
-        )
-        if not side:
-            side = min(*target.shape[:2], SIDE)
-            enough = len(source.names) >= FEWEST
-            net = network(options.features, (side, side), options.device) if enough else None
-        squares = [_square(image, side) for image in versions.values()]
-        shown += [(_square(inputs, side), squares[1], squares[0])] * (judged < SHOWN)
-        with torch.no_grad():
-            rows = (
-                net.run(as_colour(torch.from_numpy(np.array(squares))).to(options.device)) if net else squares
-            )
-        for (name, image), row in zip(versions.items(), rows, strict=True):
-            fidelities.setdefault(name, Fidelity()).add(image, target)
-            features.setdefault(name, []).append(row)
-        if (judged := judged + 1) == count:
-            break
-    if not judged:
+    skipped: dict[str, str] = {}
+    pairs = islice(_pairs(model, source, probe(source, config.updated({"size": 32}))[0], skipped), count)
+    if not (first := list(islice(pairs, FEWEST))):
         raise source.nothing_usable(skipped)
+    side = min(median_low(min(target.shape[:2]) for _, target in first), SIDE)
+    net = network(options.features, (side, side), options.device) if len(first) == FEWEST else None
+    fidelities, features, shown = defaultdict[str, Fidelity](Fidelity), [], list[tuple[np.ndarray, ...]]()
+    for inputs, target in chain(first, pairs):
+        versions = {"model": model.translate(inputs), "real": target}
+        versions |= untrained(inputs, model.mean, model.task)
+        for name, image in versions.items():
+            fidelities[name].add(image, target)
+        squares = np.array([_square(image, side) for image in versions.values()])
+        if len(shown) < SHOWN:
+            shown.append((_square(inputs, side), squares[1], squares[0]))
+        if net:
+            with torch.no_grad():
+                features.append(net.run(as_colour(torch.from_numpy(squares)).to(options.device)).float())
     for line in source.remarks([], skipped, most=10):
-        say(printable(line))
+        say(line)
     write_atomic(picture, png(triplets(*map(np.array, zip(*shown, strict=True)))))
-    net = net if judged >= FEWEST else None
-    gaussians = {name: Gaussian.of(torch.stack(rows).float()) for name, rows in features.items() if net}
+    sets = torch.stack(features, 1) if features else ()
+    gaussians, judged = (
+        dict(zip(fidelities, map(Gaussian.of, sets), strict=False)),
+        len(fidelities["real"].errors),
+    )
     real = fidelities.pop("real").spread
     found: dict[str, Any] = {
         name: {
