@@ -26,7 +26,7 @@ from ganforge.data.validation import held_out
 from ganforge.errors import UserError
 
 BLOCK_BYTES = 16 << 20  # moved to the device at a time: large enough to spread the cost of a hand-over
-MEAN_PIXELS = 2**24
+MEAN_IMAGES = 2048
 DALI_CURE = "pip install 'ganforge[dali]'"
 
 
@@ -217,7 +217,7 @@ class Dataset:
 
     def mean(self) -> tuple[float, ...]:
         """The level of each channel, over as many images as settle it. Of pairs, the targets'."""
-        count = min(self.count, max(64, MEAN_PIXELS // math.prod(self.size)))
+        count = min(self.count, MEAN_IMAGES)
         batches = self.batches(8, seed=0)
         parts = (take(batches, first, min(8, count - first))[0] for first in range(0, count, 8))
         total = sum(part[..., : self.channels].float().mean((1, 2)).sum(0) for part in parts)

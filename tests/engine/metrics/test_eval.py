@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import ganforge
 from ganforge import UserError
-from ganforge.metrics import evaluation, features
+from ganforge.metrics import evaluation
 from ganforge.metrics.dino import class_token
 
 
@@ -128,7 +128,7 @@ def test_mistakes_are_named(judge, trained_copy, pictures, tmp_path, monkeypatch
         raise ConnectionError
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
-    (tmp_path / features.WEIGHTS).write_text("no weights")
+    (tmp_path / "model.safetensors").write_text("no weights")
     for options, message in (
         ({"count": 3}, "from 10 to 50,000 generated images"),
         ({"size": 16}, "size is the model's own"),
