@@ -32,9 +32,8 @@ def check(config: Config) -> None:
         cure = f"start from --recipe {RECIPES[config.task]}"
         raise UserError(f"task={config.task} cannot train the {config.network} network; {cure}")
     for key, users in ONLY.items():
-        if getattr(config, key) != (default := getattr(Config, key)) and not {config.task, config.network} & {
-            *users
-        }:
+        default, used = getattr(Config, key), config.task in users or config.network in users
+        if getattr(config, key) != default and not used:
             raise UserError(
                 f"{key} is not used by task={config.task} with the {config.network} network; leave it at "
                 f"{json.dumps(default)}, or start from --recipe {RECIPES.get(users[0], 'colorize')}"

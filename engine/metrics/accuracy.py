@@ -38,7 +38,7 @@ class Accuracy:
 
         table = [
             f"{row['images']:>8,}{share(row['accuracy'])}{share(row['precision'])}  {name}"
-            + "".join(f" (taken for {other} {n:,} times)" for other, n in [*row["taken_for"].items()][:1])
+            + "".join(f" ({n:,} taken for {other})" for other, n in [*row["taken_for"].items()][:1])
             for name, row in self.classes.items()
         ]
         return [

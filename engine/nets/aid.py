@@ -4,6 +4,8 @@ They know edges and textures from the start, and give G its detail (Sauer et al.
 Alone, or from the first step, they leave it grey and repetitive.
 """
 
+from itertools import islice
+
 import torch
 from torch import Tensor, nn
 
@@ -34,5 +36,5 @@ class Aid(ResNet):
         )
 
     def forward(self, x: Tensor, groups: int = 1) -> Tensor:
-        _, *maps = self.maps(x.detach().lerp(x, self.pull) if x.requires_grad else x)
+        maps = islice(self.maps(x.detach().lerp(x, self.pull) if x.requires_grad else x), 1, None)
         return torch.cat([head(m, groups).flatten(2) for head, m in zip(self.heads, maps, strict=True)], 2)

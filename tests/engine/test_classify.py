@@ -78,7 +78,7 @@ def test_it_learns_from_two_labels_a_class_and_eval_counts_its_answers(learned, 
         "precision": 1,
         "taken_for": {"plain": 2},
     }
-    assert found.classes["plain"]["precision"] == 3 / 5 and "taken for plain 2" in "".join(found.lines())
+    assert found.classes["plain"]["precision"] == 3 / 5 and "2 taken for plain" in "".join(found.lines())
     (wrong / "plain").rename(wrong / "other")
     with pytest.raises(UserError, match="no class 'other'"):
         ganforge.eval(file, wrong)
