@@ -3,10 +3,10 @@
 import json
 
 from ganforge.config import Config
+from ganforge.data.settings import PAIRED
 from ganforge.errors import UserError
 
 RECIPES = {"generate": "dcgan", "colorize": "colorize", "translate": "translate", "classify": "semi"}
-PAIRED = ("colorize", "translate")
 NETWORK_TASKS = {"unet": PAIRED, "lsgan": PAIRED, "semi": ("classify",), "ss-dcgan": ("classify",)}
 ADVERSARIAL = "loss", "penalty", "label_flip", "dropout", "aid", "simultaneous", "g_first", "accumulate"
 CLASSIFYING = (

@@ -10,8 +10,8 @@ from PIL import ExifTags, Image, PngImagePlugin
 from ganforge.data import deep
 from ganforge.data.levels import WhiteLevel, file_range, to_uint8
 from ganforge.data.pictures import open_image, orientation, viewed
-from ganforge.pictures import LUMA, as_image
-from ganforge.translator import Translator, pixels_of
+from ganforge.pictures import LUMA, as_image, pixels_of
+from ganforge.translator import Translator
 
 MARK = "ganforge"  # the key of a PNG's text, and the start of a TIFF's description
 

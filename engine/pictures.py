@@ -30,6 +30,10 @@ def as_image(pixels: np.ndarray) -> Image.Image:
     return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
 
 
+def pixels_of(image: Image.Image) -> np.ndarray:
+    return np.atleast_3d(np.asarray(image))
+
+
 def opaque(image: Image.Image) -> Image.Image:
     """In RGB, on white."""
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
@@ -38,7 +42,7 @@ def opaque(image: Image.Image) -> Image.Image:
 def alike(*images: np.ndarray) -> list[np.ndarray]:
     """Images [H, W, C] in the channels of the one that has most, so that they can share a picture."""
     mode = as_image(max(images, key=lambda image: image.shape[2])).mode
-    return [np.atleast_3d(np.asarray(as_image(image).convert(mode))) for image in images]
+    return [pixels_of(as_image(image).convert(mode)) for image in images]
 
 
 def png(image: np.ndarray) -> bytes:

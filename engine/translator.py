@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from ganforge.data.pictures import MODES, Look, viewed
 from ganforge.errors import UserError
-from ganforge.pictures import LUMA, as_image
+from ganforge.pictures import LUMA, as_image, pixels_of
 
 NATIVE_PIXELS = 50_000_000  # for a model trained on patches, whose network runs on every pixel
 
@@ -43,10 +42,6 @@ class Translator:
         return Look(
             (1, 1), channels, "patch", "smooth", self.fitting["background"], self.fitting["white_level"]
         )
-
-
-def pixels_of(image: Image.Image) -> np.ndarray:
-    return np.atleast_3d(np.asarray(image))
 
 
 def untrained(inputs: np.ndarray, mean: tuple[float, ...], task: str) -> dict[str, np.ndarray]:

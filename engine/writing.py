@@ -9,7 +9,7 @@ from ganforge.data.selection import listed
 from ganforge.errors import UserError
 from ganforge.export.latents import latents
 from ganforge.model import GRID_PIXELS, Model, check_draw
-from ganforge.pictures import as_image
+from ganforge.pictures import as_image, pixels_of
 
 WANDER = 0.3  # radians from the hand's latent, for a character's second and later appearances
 # Training enlarges every mark to fill its cell. These go back to a third of it: (down, across), in thirds.
@@ -68,6 +68,6 @@ def page(model: Model, text: str, seed: int = 0, truncation: float = 1.0) -> np.
         if place := MARKS.get(lines[y][x]):
             h, w = height // 3, width // 3
             cell = cell[place[0] * h :][:h, place[1] * w :][:, :w]
-            glyph = np.atleast_3d(np.asarray(as_image(glyph).resize((w, h))))
+            glyph = pixels_of(as_image(glyph).resize((w, h)))
         cell[:] = glyph
     return cells.reshape(len(lines) * height, columns * width, -1)

@@ -12,7 +12,7 @@ from PIL import ExifTags, Image, ImageCms, ImageFilter
 from ganforge.data import deep, ink
 from ganforge.data.levels import WhiteLevel, file_range, to_uint8
 from ganforge.errors import UserError
-from ganforge.pictures import as_image
+from ganforge.pictures import as_image, pixels_of
 
 Size = tuple[int, int]  # width, height
 
@@ -231,6 +231,6 @@ def _fitted(raw: Raw, look: Look, maybe_mask: bool) -> tuple[np.ndarray, Size, f
             padded = Image.new(image.mode, look.size, look.fill)
             padded.paste(image, ((look.size[0] - size[0]) // 2, (look.size[1] - size[1]) // 2))
             image = padded
-    picture = np.atleast_3d(np.asarray(image.filter(SOFTEN) if look.resample == "soft" else image))
+    picture = pixels_of(image.filter(SOFTEN) if look.resample == "soft" else image)
     picture = picture * (picture[..., 3:] > 0) if look.channels == 4 else picture  # no junk under alpha
     return picture, native, width / height

@@ -10,6 +10,7 @@ from ganforge.errors import UserError
 Say = Callable[[str], None]  # shows the user one line of plain text
 
 MAX_SIDE = 4096
+PAIRED = ("colorize", "translate")  # the tasks that make an image of an image
 FITTING = ("fit", "resample", "background")  # with size and channels, how a model's pictures were made
 
 
@@ -47,7 +48,7 @@ class DataSettings:
 
     @property
     def paired(self) -> bool:
-        return self.task in ("colorize", "translate")
+        return self.task in PAIRED
 
     def __post_init__(self) -> None:
         sized = self.size == "auto" or all(1 <= side <= MAX_SIDE for side in self.size)

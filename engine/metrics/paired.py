@@ -27,8 +27,8 @@ from ganforge.metrics.features import SIDE, as_colour, network
 from ganforge.metrics.fidelity import Fidelity
 from ganforge.metrics.pair_monitor import triplets
 from ganforge.metrics.sets import COUNT, Options, unseen
-from ganforge.pictures import as_image, png
-from ganforge.translator import Translator, pixels_of, untrained
+from ganforge.pictures import as_image, pixels_of, png
+from ganforge.translator import Translator, untrained
 
 LONGEST = 1024  # a larger target is scaled down to this side
 SHOWN = 12
