@@ -18,8 +18,12 @@ demo: .venv/ready
 	$(BIN)/ganforge export $(RUN)
 	$(BIN)/ganforge sample $(RUN)/generator.onnx --count 64 --grid --out $(RUN)/demo.png
 
-test: lint
+test: lint docs/examples/node_modules
 	$(BIN)/pytest --quiet --numprocesses 2
+
+# Without npm, the tests of the JavaScript examples skip.
+docs/examples/node_modules: docs/examples/package.json
+	if command -v npm >/dev/null; then cd docs/examples && npm install --silent --no-audit && touch node_modules; fi
 
 # mypy needs the packages under their installed names, which links give it.
 lint: .venv/dev-ready
@@ -27,7 +31,7 @@ lint: .venv/dev-ready
 	$(BIN)/ruff format --check .
 	rm -rf build/types && mkdir -p build/types/ganforge
 	ln -s "$(CURDIR)"/engine/* "$(CURDIR)/kernels" "$(CURDIR)/export" build/types/ganforge/
-	MYPYPATH=build/types $(BIN)/mypy -p ganforge -p bench
+	MYPYPATH=build/types:docs/examples $(BIN)/mypy -p ganforge -p bench -m own_networks
 
 bench: .venv/ready
 	$(BIN)/python bench/run.py

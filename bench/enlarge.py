@@ -11,7 +11,7 @@ from dataclasses import replace
 import torch
 
 from bench import classifier
-from ganforge.commands import load_generator
+from ganforge import Model, load
 from ganforge.run import Run
 
 
@@ -22,7 +22,7 @@ def main(argv: list[str] | None = None) -> dict[str, list[float]]:
     parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--count", type=int, default=2000, help="generated images")
     options = parser.parse_args(argv)
-    header, model = Run(options.run).load("best", None)[0], load_generator(options.run)
+    header, model = Run(options.run).load("best", None)[0], load(options.run, Model)
     config, classes = header.config, header.classes
     rest = (
         replace(config, include=(), exclude=config.include)

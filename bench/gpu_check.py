@@ -27,6 +27,7 @@ def stages(out: Path) -> dict[str, tuple[int, list[str]]]:
         "tests": (130, [*pytest, "-n", "auto", "--maxprocesses=12", "-m", "gpu or triton"]),
         "sanitizer": (60, [*memcheck, *pytest, *tiny]),
         "bench": (300, [PYTHON, "bench/run.py", "--device", "cuda", "--out", str(out / "bench.json")]),
+        "inference": (90, [PYTHON, "bench/run.py", "--onnx", "--device", "cuda", "--counts"]),
         "profile": (70, [PYTHON, "-m", "bench.profile_step"]),
     }
 
@@ -48,7 +49,7 @@ def main() -> int:
             code = subprocess.call(["timeout", str(limit), *command], stdout=file, stderr=file)
         report[name] = {"passed": code == 0, "exit_code": code, "seconds": round(time.monotonic() - begun)}
         (options.out / "report.json").write_text(json.dumps(report, indent=1))
-        shown = log.read_text().splitlines()[-60 if code or name == "bench" else -2 :]
+        shown = log.read_text().splitlines()[-60 if code or name in ("bench", "inference") else -2 :]
         print(f"== {name}: {report[name]}", *shown, sep="\n", flush=True)
     return not all(stage["passed"] for stage in report.values())
 

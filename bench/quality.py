@@ -22,14 +22,13 @@ import torch
 from safetensors.torch import load_file
 
 from bench.stock import plain_layers
-from ganforge.commands import load_generator
+from ganforge import Model, load
 from ganforge.config import Config
 from ganforge.data.dataset import Dataset, open_dataset
 from ganforge.data.folders import cache_root
 from ganforge.metrics import sets
 from ganforge.metrics.evaluation import MOST, Judge, Pictures
 from ganforge.metrics.features import network
-from ganforge.model import Model
 from ganforge.nets.pair import Generator
 from ganforge.pictures import sheet
 from ganforge.progress import say
@@ -90,7 +89,7 @@ class Race:
         marks = [*((step, step) for step in sorted(steps - {last})), (last, run.step_of("best"))]
         return [
             {"step": step, "images": at * batch, "seconds": times[at]}
-            | self._judged(self._drawn(load_generator(folder, step, self.device.type)))
+            | self._judged(self._drawn(load(folder, Model, checkpoint=step, device=self.device.type)))
             for at, step in marks
         ]
 

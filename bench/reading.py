@@ -9,7 +9,7 @@ from torch import Tensor
 
 import ganforge
 from bench import classifier
-from ganforge.commands import load_generator
+from ganforge import Model, load
 from ganforge.run import Run
 
 
@@ -38,7 +38,7 @@ def main(argv: list[str] | None = None) -> dict[str, float]:
     parser.add_argument("--checkpoint", default="best")
     options = parser.parse_args(argv)
     header = Run(options.run).load(options.checkpoint, None)[0]
-    model, data = load_generator(options.run, options.checkpoint), header.data or ""
+    model, data = load(options.run, Model, checkpoint=options.checkpoint), header.data or ""
     config = replace(header.config, classes=(), include=(), holdout=0.2)
     classes = tuple(ganforge.inspect(data).classes)
     train, test = (classifier.real(data, replace(config, split=s), classes) for s in ("train", "test"))  # type: ignore[arg-type]

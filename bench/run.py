@@ -1,6 +1,6 @@
 """Races ganforge against stock PyTorch on `dcgan-2015`.
 
-`--data ...` benchmarks loading instead, and `--quality DATA` the time to good pictures.
+`--data ...` benchmarks loading instead, `--quality DATA` the time to good pictures, and `--onnx` sampling.
 
 Each contender has its own process. After a parity check they take turns, so drift hits all alike.
 """
@@ -12,6 +12,7 @@ import statistics
 import sys
 import tempfile
 from dataclasses import asdict, replace
+from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ from ganforge.config import Config
 from ganforge.kernels.dialect import INSTALLED
 from ganforge.runtime.plan import DTYPES, choose_device, hardware, native_precision
 
+OTHERS = {"--data": "loading", "--quality": "quality", "--onnx": "inference"}
 TURN_SECONDS = 0.25
 PARITY = {"losses": 0.02, "d": 0.25, "g": 0.4}  # relative; bf16 rounding flips some ReLUs in the gradients
 EAGER, OURS = "eager fp32", "ganforge"
@@ -142,14 +144,9 @@ def show(rows: dict[str, dict[str, Any]]) -> None:
 
 
 def main(argv: list[str]) -> None:
-    if argv[:1] == ["--data"]:
-        from bench import loading
-
-        return loading.main(argv[1:])
-    if argv[:1] == ["--quality"]:
-        from bench import quality
-
-        return quality.main(argv[1:])
+    if argv and argv[0] in OTHERS:
+        import_module(f"bench.{OTHERS[argv[0]]}").main(argv[1:])
+        return
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"])
     parser.add_argument("--batch", type=int, default=128)

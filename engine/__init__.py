@@ -7,6 +7,9 @@ from typing import TYPE_CHECKING, Any
 from ganforge.errors import UserError
 
 __all__ = [
+    "Classifier",
+    "Model",
+    "Translator",
     "UserError",
     "classify",
     "colorize",
@@ -26,6 +29,9 @@ __all__ = [
 
 if TYPE_CHECKING:
     from ganforge.commands import (
+        Classifier,
+        Model,
+        Translator,
         classify,
         colorize,
         doctor,

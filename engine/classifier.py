@@ -4,15 +4,15 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ganforge.data import inputs
-from ganforge.data.decoding import decode_all
 from ganforge.data.pictures import MODES, Look, decode
-from ganforge.data.sources import Source
 from ganforge.errors import UserError
+
+if TYPE_CHECKING:  # the data layer is imported only to read files: every `sample` would wait for it
+    from ganforge.data.sources import Source
 
 BATCH_PIXELS = 256 * 32 * 32
 
@@ -64,8 +64,10 @@ class Classifier:
         parts = (pictures[first : first + length] for first in range(0, len(pictures), length))
         return np.concatenate([self.forward(np.ascontiguousarray(part)) for part in parts])
 
-    def of_source(self, source: Source) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    def of_source(self, source: "Source") -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         """Each usable image's place in `source`, picture and probabilities. The rest join its `skipped`."""
+        from ganforge.data.decoding import decode_all
+
         first = 0
         for chunk in decode_all(source, self.look, int(np.prod(self.look.shape)), workers=0):
             source.skipped |= chunk.skipped
@@ -76,6 +78,9 @@ class Classifier:
 
     def of_files(self, paths: list[Path]) -> Iterator[Verdict]:
         """Files that cannot be used are named after the last verdict."""
+        from ganforge.data import inputs
+        from ganforge.data.sources import Source
+
         skipped: dict[Path, str] = {}
         files, done = list(inputs.found(paths, skipped)), 0
         source = Source("the inputs", list(map(str, files)), [], lambda name: inputs.read(Path(name)))

@@ -127,12 +127,11 @@ def sample(
     device: Device = None,
 ) -> None:
     """Draw images from a trained generator."""
-    paths = ganforge.sample(
-        model, count, out, seed=seed, grid=grid, by_class=by_class, class_name=class_name,
-        truncation=truncation, checkpoint=checkpoint, device=device,
-    )  # fmt: skip
-    folder = paths[0].parents[by_class]
-    _print(f"Wrote {paths[0]}" if len(paths) == 1 else f"Wrote {len(paths):,} images to {folder}")
+    from ganforge.commands import sampled
+
+    paths = sampled(model, count, out, seed, grid, by_class, class_name, truncation, checkpoint, device)
+    first, more = next(paths), sum(1 for _ in paths)
+    _print(f"Wrote {1 + more:,} images to {first.parents[by_class]}" if more else f"Wrote {first}")
 
 
 @app.command()
@@ -246,13 +245,18 @@ def eval(
 def export(
     run: RunFolder,
     out: Annotated[str | None, Option(metavar="FILE.onnx", help="[default: a new file in RUN]")] = None,
+    precision: Annotated[
+        str,
+        Option(metavar="fp32|fp16|int8", help="fp16 is half the size; int8 is a quarter, and can be faster."),
+    ] = "fp32",
     checkpoint: Checkpoint = "best",
     generator: Annotated[
         bool, Option("--generator", help="Of a classifier's run, not the classifier.")
     ] = False,
 ) -> None:
     """Write a run's model as one ONNX file."""
-    _next(ganforge.export(run, out, checkpoint=checkpoint, generator=generator), run, generator)
+    file = ganforge.export(run, out, precision=precision, checkpoint=checkpoint, generator=generator)
+    _next(file, run, generator)
 
 
 @app.command()

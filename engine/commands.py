@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from ganforge import recipe as recipe_files
 from ganforge.classifier import Classifier, Verdict
 from ganforge.config import Config
 from ganforge.errors import UserError
+from ganforge.export.description import PRECISIONS
 from ganforge.files import make_way, unused, write_atomic
 from ganforge.model import Model
 from ganforge.pictures import png
@@ -21,6 +22,8 @@ from ganforge.translator import Translator
 from ganforge.writing import page
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from ganforge.converting import Converted
     from ganforge.data.inspection import Report
     from ganforge.metrics.accuracy import Accuracy
@@ -31,28 +34,42 @@ Inputs = str | Path | Iterable[str | Path]
 Kind = TypeVar("Kind", Model, Translator, Classifier)
 
 
+@overload
 def load(
-    model: str | Path, *, checkpoint: str | int = "best", device: str | None = None
-) -> Model | Translator | Classifier:
-    """Open a run folder or an exported ONNX file. The second never imports torch."""
+    model: str | Path, kind: type[Kind], *, checkpoint: str | int = ..., device: str | None = ...,
+    generator: "nn.Module | None" = ...,
+) -> Kind: ...  # fmt: skip
+@overload
+def load(
+    model: str | Path, *, checkpoint: str | int = ..., device: str | None = ...,
+    generator: "nn.Module | None" = ...,
+) -> Model | Translator | Classifier: ...  # fmt: skip
+def load(
+    model: str | Path, kind: type | None = None, *, checkpoint: str | int = "best", device: str | None = None,
+    generator: "nn.Module | None" = None,
+) -> Any:  # fmt: skip
+    """Open a run folder or an exported ONNX file. The second never imports torch.
+
+    `kind` is the class that you expect: a type checker then knows it, and another is refused.
+    A run of your own networks needs a `generator` like the one that it trained.
+    """
     path = Path(model).expanduser()
-    if not path.is_dir():
-        if not path.exists() or path.suffix in (".safetensors", ".toml"):
-            fault = "is part of a run" if path.exists() else "does not exist"
-            raise UserError(f"{path} {fault}; expected a run folder or an exported .onnx file")
-        if checkpoint not in ("best", "last"):
-            raise UserError(f"{path} holds one model; --checkpoint chooses among those of a run folder")
+    if path.is_dir():
+        from ganforge.rendering import as_model, restore
+
+        loaded = as_model(
+            *restore(Run(path), checkpoint, False if generator is None else generator), device_of(device)
+        )
+    elif not path.exists() or path.suffix in (".safetensors", ".toml"):
+        fault = "is part of a run" if path.exists() else "does not exist"
+        raise UserError(f"{path} {fault}; expected a run folder or an exported .onnx file")
+    elif checkpoint not in ("best", "last"):
+        raise UserError(f"{path} holds one model; --checkpoint chooses among those of a run folder")
+    else:
         from ganforge.exported import from_onnx
 
-        return from_onnx(path, device)
-    from ganforge.rendering import as_model, restore
-
-    return as_model(*restore(Run(path), checkpoint), device_of(device))
-
-
-def _load_as(kind: type[Kind], model: str | Path, checkpoint: str | int, device: str | None) -> Kind:
-    loaded = load(model, checkpoint=checkpoint, device=device)
-    if isinstance(loaded, kind):
+        loaded = from_onnx(path, device)
+    if kind is None or isinstance(loaded, kind):
         return loaded
     if isinstance(loaded, Translator):
         raise UserError(
@@ -61,10 +78,6 @@ def _load_as(kind: type[Kind], model: str | Path, checkpoint: str | int, device:
     if isinstance(loaded, Classifier):
         raise UserError(f"{model} is a classifier; use `ganforge classify`, or `export --generator` to draw")
     raise UserError(f"{model} draws from noise; `sample` it, or see `ganforge recipes` for other models")
-
-
-def load_generator(model: str | Path, checkpoint: str | int = "best", device: str | None = None) -> Model:
-    return _load_as(Model, model, checkpoint, device)
 
 
 def _paths(inputs: Inputs) -> list[Path]:
@@ -94,12 +107,18 @@ def sample(
     device: str | None = None,
 ) -> list[Path]:
     """Write images as PNG files and return their paths. `load(model).sample` returns an array instead."""
-    loaded = load_generator(model, checkpoint, device)
+    return list(sampled(model, count, out, seed, grid, by_class, class_name, truncation, checkpoint, device))
+
+
+def sampled(
+    model: str | Path, count: int, out: str | Path | None, seed: int, grid: bool, by_class: bool,
+    class_name: str | None, truncation: float, checkpoint: str | int, device: str | None,
+) -> Iterator[Path]:  # fmt: skip
+    """`sample`, as it goes."""
+    loaded = load(model, Model, checkpoint=checkpoint, device=device)
     say(f"Sampling step {loaded.step:,} with {loaded.backend}")
     out = out or _beside(model, f"seed{seed}")
-    return loaded.save(
-        out, count, seed=seed, grid=grid, by_class=by_class, class_name=class_name, truncation=truncation
-    )
+    return loaded.saving(out, count, seed, grid, class_name, truncation, by_class)
 
 
 def write(
@@ -116,7 +135,7 @@ def write(
     path = Path(out).expanduser() if out else _beside(model, f"text-seed{seed}", ".png")
     if path.suffix.lower() != ".png":
         raise UserError(f"write makes a PNG, so --out must end in .png, not {path.name!r}")
-    picture = page(load_generator(model, checkpoint, device), text, seed, truncation)
+    picture = page(load(model, Model, checkpoint=checkpoint, device=device), text, seed, truncation)
     make_way(path)
     write_atomic(path, png(picture))
     return path
@@ -134,7 +153,7 @@ def interpolate(
     device: str | None = None,
 ) -> Path:
     """Write a looping GIF in which each of `count` tiles morphs from image to image."""
-    loaded = load_generator(model, checkpoint, device)
+    loaded = load(model, Model, checkpoint=checkpoint, device=device)
     say(f"Interpolating step {loaded.step:,} with {loaded.backend}")
     out = out or _beside(model, f"seed{seed}", ".gif")
     return loaded.interpolate(out, count, seed=seed, class_name=class_name, truncation=truncation)
@@ -153,7 +172,7 @@ def translate(
     """Run a paired model on image files and folders. `load(model).translate` takes an array instead."""
     from ganforge.converting import convert
 
-    loaded = _load_as(Translator, model, checkpoint, device)
+    loaded = load(model, Translator, checkpoint=checkpoint, device=device)
     if white_level is not None:
         level = Config().updated({"white_level": white_level}).white_level
         loaded = replace(loaded, fitting=loaded.fitting | {"white_level": level})
@@ -175,7 +194,7 @@ def verdicts(
     model: str | Path, inputs: Inputs, checkpoint: str | int, device: str | None
 ) -> Iterator[Verdict]:
     """`classify`, one image at a time."""
-    loaded = _load_as(Classifier, model, checkpoint, device)
+    loaded = load(model, Classifier, checkpoint=checkpoint, device=device)
     say(f"Classifying with step {loaded.step:,} and {loaded.backend}")
     return loaded.of_files(_paths(inputs))
 
@@ -222,22 +241,27 @@ def eval(
 
 
 def export(
-    run: str | Path, out: str | Path | None = None, *, checkpoint: str | int = "best", generator: bool = False
-) -> Path:
-    """Write a run's model as one ONNX file, once it is shown to agree with the run.
+    run: str | Path, out: str | Path | None = None, *, precision: str = "fp32",
+    checkpoint: str | int = "best", generator: "bool | nn.Module" = False,
+) -> Path:  # fmt: skip
+    """Write a run's model as one ONNX file, in fp32, fp16 or int8, once it is shown to agree with the run.
 
-    Of a classifier's run, `generator` writes that network instead.
+    Of a classifier's run, `generator=True` writes that network instead. A run of your own networks needs
+    a `generator` like the one that it trained.
     """
+    if precision not in PRECISIONS:
+        raise UserError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
     folder = Run(run)
-    classifying = folder.load(checkpoint, None)[0].config.task == "classify" and not generator
-    stem = "classifier" if classifying else "generator"
+    classifying = folder.load(checkpoint, None)[0].config.task == "classify" and generator is False
+    stem = ("classifier" if classifying else "generator") + f"-{precision}" * (precision != "fp32")
     make_way(path := Path(out).expanduser() if out else unused(folder.path, stem, ".onnx"))
-    from ganforge.rendering import as_onnx, restore
+    from ganforge.exporting import as_onnx, summary
+    from ganforge.rendering import restore
 
     net, header = restore(folder, checkpoint, generator)
-    write_atomic(path, data := as_onnx(net, header))
-    within = "0.001" if classifying else "one grey level"
-    say(f"Exported step {header.step:,} ({len(data) / 1e6:.1f} MB); it matches the run within {within}")
+    made = as_onnx(net, header, precision)
+    write_atomic(path, made.data)
+    say(summary(made, header, precision))
     return path
 
 

@@ -41,9 +41,9 @@ class Config(DataSettings):
     warp_shear: float = _within(0.0, 0, 1)  # slants it, and changes its proportions
 
     # Networks
-    network: Literal["dcgan", "dcgan-3x3", "dcgan-5x5", "resnet", "unet", "lsgan", "semi", "ss-dcgan"] = (
-        "dcgan"
-    )
+    network: Literal[
+        "dcgan", "dcgan-3x3", "dcgan-5x5", "resnet", "unet", "lsgan", "semi", "ss-dcgan", "own"
+    ] = "dcgan"
     latent: int = _within(100, 1, 4096)
     width: int = _within(64, 1, 512)  # channels next to the image; doubled at each halving
     doublings: int = _within(3, 0, 6)  # of the width, at most

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from ganforge.classifier import Classifier
+from ganforge.data.limits import core_count
 from ganforge.errors import UserError
 from ganforge.export.description import OnnxError
 from ganforge.export.session import Session
@@ -13,11 +14,12 @@ from ganforge.translator import Translator
 
 def from_onnx(path: Path, device: str | None) -> Model | Translator | Classifier:
     try:
-        session = Session(path, device)
+        session = Session(path, device, core_count())
     except OnnxError as error:
         raise UserError(f"cannot run {path}: {error}") from None
     metadata = session.metadata
     task, step, backend = metadata["task"], int(metadata["step"]), f"ONNX Runtime's {session.provider}"
+    backend += f" (not CUDA: {session.passed_over})" * bool(session.passed_over)
     fitting, classes = json.loads(metadata.get("fitting", "{}")), tuple(json.loads(metadata["classes"]))
     height, width, channels = session.inputs["image"] if task == "classify" else session.output_shape
     if task == "classify":

@@ -24,16 +24,31 @@ def write_atomic(path: Path, data: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
+def write_new(path: Path, data: bytes) -> None:
+    """For files by the thousand, which cannot each wait for the disk. A full one leaves no half file."""
+    file = path.open("xb")
+    try:
+        with file:
+            file.write(data)
+    except OSError:
+        path.unlink()
+        raise
+
+
 def unused(folder: Path, stem: str, suffix: str = "") -> Path:
     """The first of `stem`, `stem-2`, `stem-3`... that `folder` does not hold."""
     paths = (folder / f"{stem}{f'-{n}' if n > 1 else ''}{suffix}" for n in itertools.count(1))
     return next(path for path in paths if not os.path.lexists(path))
 
 
-def make_way(*paths: Path) -> None:
-    """Refuse if any of these files exists; otherwise make their folders."""
+def refuse_taken(*paths: Path) -> None:
     if taken := next(filter(os.path.lexists, paths), None):
         raise UserError(f"{taken} exists and will not be replaced; choose another --out")
+
+
+def make_way(*paths: Path) -> None:
+    """Refuse if any of these files exists; otherwise make their folders."""
+    refuse_taken(*paths)
     for folder in {path.parent for path in paths}:
         folder.mkdir(parents=True, exist_ok=True)
 

@@ -1,7 +1,10 @@
 """A trained generator, from a run or an ONNX file, behind one torch-free interface."""
 
+import itertools
 import unicodedata
+from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from numbers import Real
 from pathlib import Path
@@ -9,9 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from ganforge.data.limits import cpu_count
 from ganforge.errors import UserError
 from ganforge.export.latents import LIMIT, latents
-from ganforge.files import folder_names, make_way, write_atomic
+from ganforge.files import folder_names, make_way, refuse_taken, write_atomic, write_new
 from ganforge.parsing import nearest
 from ganforge.pictures import gif, png, sheet
 
@@ -57,6 +61,13 @@ class Model:
 
         `by_class` writes `count` images of each class, into a subfolder of its name.
         """
+        return list(self.saving(out, count, seed, grid, class_name, truncation, by_class))
+
+    def saving(
+        self, out: str | Path, count: int, seed: int, grid: bool, class_name: str | None, truncation: float,
+        by_class: bool,
+    ) -> Iterator[Path]:  # fmt: skip
+        """`save`, as it goes. Its memory does not grow with the count."""
         check_draw(count, seed, truncation)
         if by_class and (grid or not self.classes):
             raise UserError("--by-class writes folders; drop it or --grid" if grid else NO_CLASSES)
@@ -67,19 +78,27 @@ class Model:
         if grid:
             if count * self.size[0] * self.size[1] > GRID_PIXELS:
                 raise UserError(f"{count} images are too many for one sheet; lower --count or drop --grid")
-            paths = [out if out.suffix.lower() == ".png" else out / f"seed{seed}-grid.png"]
-        else:
-            digits = max(6, len(str(count - 1)))
-            folders = [out / name for name in folder_names(self.classes)] if by_class else [out]
-            places = enumerate(self._labels(class_name)(np.arange(count)) * by_class)
-            paths = [folders[label] / f"seed{seed}-{index:0{digits}d}.png" for index, label in places]
-        make_way(*paths)
-        images = [sheet(np.concatenate(list(batches)))] if grid else (i for batch in batches for i in batch)
-        for path, image in zip(paths, images, strict=True):
-            data = png(image)
-            with path.open("xb") as file:
-                file.write(data)
-        return paths
+            make_way(path := out if out.suffix.lower() == ".png" else out / f"seed{seed}-grid.png")
+            yield from _write([path], sheet(np.concatenate(list(batches)))[None])
+            return
+        digits, labels = max(6, len(str(count - 1))), self._labels(class_name)
+        folders = [out / name for name in folder_names(self.classes)] if by_class else [out]
+
+        def paths(part: range) -> list[Path]:
+            places = zip(part, labels(np.array(part)) * by_class, strict=True)
+            return [folders[label] / f"seed{seed}-{index:0{digits}d}.png" for index, label in places]
+
+        for part in self._parts(count):
+            refuse_taken(*paths(part))
+        workers = cpu_count()
+        with ThreadPoolExecutor(workers) as pool:  # they encode while the next batch is drawn
+            writing: deque[Future[list[Path]]] = deque()
+            for part, images in zip(self._parts(count), batches, strict=True):
+                writing.append(pool.submit(_write, paths(part), images))
+                if len(writing) > workers:
+                    yield from writing.popleft().result()
+            for rest in writing:
+                yield from rest.result()
 
     def interpolate(
         self, out: str | Path, count: int | None = None, *, seed: int = 0, class_name: str | None = None,
@@ -114,15 +133,18 @@ class Model:
     def _batch(self) -> int:
         return batch_length(*self.size)
 
+    def _parts(self, count: int) -> Iterator[range]:
+        return (range(start, min(start + self._batch, count)) for start in range(0, count, self._batch))
+
     def _series(
         self, count: int, seed: int, class_name: str | None, truncation: float
     ) -> Iterator[np.ndarray]:
         """Checks its arguments at once, and draws lazily."""
         check_draw(count, seed, truncation)
         labels = self._labels(class_name)
-        parts = (range(start, min(start + self._batch, count)) for start in range(0, count, self._batch))
+        parts = self._parts(count)
         inputs = ((truncation * latents(seed, part, self.latent), labels(np.array(part))) for part in parts)
-        return (batch for noise, chosen in inputs for batch in self.render(noise, chosen))
+        return itertools.starmap(self.draw, inputs)
 
     def _labels(self, class_name: str | None) -> Callable[[np.ndarray], np.ndarray]:
         """From images' indices to their labels: the class named, or else each class in turn."""
@@ -136,6 +158,14 @@ class Model:
                 f"{nearest(name, self.classes)!r}"
             )
         return lambda indices: np.full_like(indices, self.classes.index(name))
+
+
+def _write(paths: list[Path], images: np.ndarray) -> list[Path]:
+    for folder in {path.parent for path in paths}:
+        folder.mkdir(parents=True, exist_ok=True)
+    for path, image in zip(paths, images, strict=True):
+        write_new(path, png(image))
+    return paths
 
 
 def batch_length(width: int, height: int) -> int:

@@ -24,7 +24,7 @@ from ganforge.rendering import Trained, as_model, restore
 from ganforge.report import page
 from ganforge.report.board import Board
 from ganforge.run import Run
-from ganforge.runtime.learner import Learner
+from ganforge.runtime.learner import Learner, copied
 from ganforge.tasks.classify import Classify
 
 
@@ -72,7 +72,8 @@ class Records:
             self._save(header, net, best=True)
             self.draw(header, as_model(net, header, self.learner.device))
         elif self.best and self.has_best and self.lowest is None:  # it has no score on this data yet
-            self.lowest = self.monitor(as_model(*restore(self.run, self.best), self.learner.device)).distance
+            best = restore(self.run, self.best, self.learner.own.generator if self.learner.own else False)
+            self.lowest = self.monitor(as_model(*best, self.learner.device)).distance
         self.cost = self.now() - began
         self.run.write_config(header.config)
         self.board = Board(self.run.path / "tensorboard", header.step) if header.config.tensorboard else None
@@ -109,7 +110,7 @@ class Records:
         nets, tensors = {MODEL: net}, self.learner.state()
         nets |= {GENERATOR: self.learner.task.generator()} if header.config.task == "classify" else {}
         for prefix, each in nets.items():
-            tensors |= {prefix + name: value.cpu().contiguous() for name, value in each.state_dict().items()}
+            tensors |= {prefix + name: copied(value) for name, value in each.state_dict().items()}
         if not all(value.isfinite().all() for value in tensors.values()):
             raise Diverged("weights")
         self.run.save(replace(header, seconds=self.now(), best=best, lowest=self.lowest), tensors)

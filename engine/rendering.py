@@ -1,4 +1,4 @@
-"""A trained network as users meet it, with pixels going in or out: run by torch, or written as ONNX."""
+"""A trained network as users meet it, with pixels going in or out, and run by torch."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,19 +8,17 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ganforge.checkpoint import GENERATOR, MODEL, Header
 from ganforge.classifier import Classifier
 from ganforge.errors import UserError
-from ganforge.export.description import Description, OnnxError
-from ganforge.export.latents import latents
 from ganforge.model import Model
 from ganforge.nets import pair
 from ganforge.nets.any_size import AnySize
 from ganforge.nets.classifiers import Probabilities
 from ganforge.nets.layers import fold
+from ganforge.nets.own import check_fit, own_generator
 from ganforge.run import Run
 from ganforge.translator import Translator
 
@@ -56,16 +54,27 @@ def true_fp32(device: torch.device) -> Iterator[None]:
             operator.fp32_precision = precision
 
 
-def restore(run: Run, which: str | int, of_generator: bool = False) -> tuple[nn.Module, Header]:
-    """The model in a run's checkpoint, on the CPU; or a classifier's generator, as a model of its own."""
+def restore(run: Run, which: str | int, generator: bool | nn.Module = False) -> tuple[nn.Module, Header]:
+    """The model in a run's checkpoint, on the CPU. `generator` is as in `export`."""
     header = run.load(which, None)[0]
-    classifying = header.config.task == "classify"
+    classifying, of_generator = header.config.task == "classify", generator is True
+    if (header.config.network == "own") != isinstance(generator, nn.Module):
+        raise UserError(
+            f"{run.path} trained built-in networks; leave generator= out"
+            if isinstance(generator, nn.Module)
+            else f"{run.path} trained your own networks, and holds no code. In Python, give generator= to "
+            "`load` or `export`; every command takes the exported file"
+        )
     if of_generator and classifying and not header.config.adversarial_weight:
         raise UserError(f"{run.path} trained no generator, since its adversarial_weight is 0")
     header, weights = run.load(which, GENERATOR if of_generator and classifying else MODEL)
-    with torch.random.fork_rng(devices=[]):  # the initial weights must not use up the caller's seed
-        build = pair.discriminator if classifying and not of_generator else pair.generator
-        net = build(header.config, len(header.classes))
+    net: nn.Module
+    if isinstance(generator, nn.Module):
+        check_fit((net := own_generator(generator, header.config)[0].eval()).state_dict(), weights)
+    else:
+        with torch.random.fork_rng(devices=[]):  # the initial weights must not use up the caller's seed
+            build = pair.discriminator if classifying and not of_generator else pair.generator
+            net = build(header.config, len(header.classes))
     net.load_state_dict(weights)
     fold(net)
     if classifying and isinstance(net, pair.Generator):
@@ -80,7 +89,7 @@ def _run(module: nn.Module, device: torch.device, *inputs: np.ndarray) -> np.nda
         return module(*(torch.tensor(each, device=device) for each in inputs)).contiguous().cpu().numpy()
 
 
-def _paired(header: Header) -> dict[str, Any]:
+def paired_facts(header: Header) -> dict[str, Any]:
     """What a `Translator` knows of its training."""
     config = header.config
     return {"size": config.size, "mean": header.mean, "identity": header.identity()}
@@ -100,42 +109,6 @@ def as_model(net: nn.Module, header: Header, device: torch.device) -> Trained:
         )
     forward = partial(_run, AnySize(net, config).to(device), device)
     channels = config.input_channels, config.channels
-    return Translator(forward, config.task, *channels, step, backend, config.fitting(), **_paired(header))
-
-
-def _scenes(count: int, height: int, width: int, channels: int) -> Tensor:
-    """Smooth images with some grain, as uint8 [N, H, W, C]."""
-    rng = torch.Generator().manual_seed(0)
-    coarse = F.interpolate(torch.rand(count, channels, 5, 5, generator=rng), (height, width), mode="bilinear")
-    return (
-        (224 * coarse + 32 * torch.rand(coarse.shape, generator=rng)).byte().permute(0, 2, 3, 1).contiguous()
+    return Translator(
+        forward, config.task, *channels, step, backend, config.fitting(), **paired_facts(header)
     )
-
-
-def as_onnx(net: nn.Module, header: Header) -> bytes:
-    from ganforge.export.convert import convert
-
-    config, others = header.config, list[Tensor]()
-    describe = partial(
-        Description, config.task, classes=header.classes, step=header.step, fitting=config.fitting()
-    )
-    if config.task == "generate":
-        inputs, examples = {"latent": "normal(0, 1)"}, [torch.from_numpy(latents(0, range(5), config.latent))]
-        if classes := len(header.classes):
-            inputs["label"] = f"0..{classes - 1}"
-            examples.append(torch.arange(-1, 4) % classes)
-        module: nn.Module = Pixels(net)
-        description = describe(inputs, {"image": "0..255"})
-    elif config.task == "classify":
-        module, examples = Probabilities(net), [_scenes(5, *config.size[::-1], config.channels)]
-        description = describe({"image": "0..255"}, {"probabilities": "0..1"})
-    else:
-        (width, height), module = config.size, AnySize(net, config)
-        shapes = ((5, height + 67, width + 131), (1, 7, 7), (1, 2 * height + 1, width))
-        first, *others = (_scenes(*shape, config.input_channels) for shape in shapes)
-        examples = [first]
-        description = describe({"image": "0..255"}, {"output": "0..255"}, more=_paired(header))
-    try:
-        return convert(module, description, examples, others)
-    except OnnxError as error:
-        raise UserError(f"the ONNX model failed its check and was not written: {error}") from None

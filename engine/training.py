@@ -22,9 +22,11 @@ from ganforge.transfer import Parent
 
 if TYPE_CHECKING:
     import torch
+    from torch import nn
 
     from ganforge.data.dataset import Dataset
     from ganforge.data.sources import Data
+    from ganforge.nets.own import Own
     from ganforge.runtime.learner import Learner
 
 DEFAULT_RECIPE = "dcgan"
@@ -39,12 +41,15 @@ def train(
     recipe: str | Path = DEFAULT_RECIPE,
     from_run: str | Path | None = None,
     device: str | None = None,
+    generator: "nn.Module | None" = None,
+    discriminator: "nn.Module | None" = None,
     **settings: Any,
 ) -> Path:
     """Train on a folder, a named set or an array of images, and return the new run folder.
 
     Any setting may be given as a keyword: `train("photos", size=32, minutes=5)`.
     `from_run` is a run whose best weights this one starts from.
+    A `generator` and a `discriminator` of your own replace the recipe's, and end with the trained weights.
     """
     zero = time.monotonic()
     configs = {kind: config.updated(_located(settings)) for kind, config in recipe_files.read(recipe).items()}
@@ -58,6 +63,8 @@ def train(
         if parent:
             compatibility.check(config := parent.networks(config, settings))
             say(f"Starting from the networks and weights of {parent.run.path}, step {parent.header.step:,}")
+        own = _own(generator, discriminator, config, settings, new=not parent)
+        config = own.config if own else config
         config, given = (config, {}) if parent else _pretrained(config, settings)
         with closing(_open(data, config, chosen, run)) as dataset:
             config = replace(config, **{key: getattr(dataset, key) for key in RESOLVED})
@@ -66,15 +73,22 @@ def train(
             header = Header(config, str(recipe), source, dataset.fingerprint, dataset.count, device == "cpu")
             mean = dataset.mean() if config.paired else ()
             header = replace(header, classes=_classes(config, dataset), mean=mean)
-            learner, header = _learner(run, header, dataset, zero, given)
+            learner, header = _learner(run, header, dataset, zero, own, given)
             if parent:
+                learner.check(parent.state)
                 learner.load(parent.weights(learner.state(), header.classes))
             _fit(run, header, learner, dataset, zero)
     return run.path
 
 
-def resume(run: str | Path, *, data: Any = None, device: str | None = None, **settings: Any) -> Path:
-    """Continue a run exactly. `steps` and `epochs` are its new total; `minutes` are extra time."""
+def resume(
+    run: str | Path, *, data: Any = None, device: str | None = None, generator: "nn.Module | None" = None,
+    discriminator: "nn.Module | None" = None, **settings: Any,
+) -> Path:  # fmt: skip
+    """Continue a run exactly. `steps` and `epochs` are its new total; `minutes` are extra time.
+
+    Arrays of images and networks of your own are not stored, so give them again.
+    """
     began = time.monotonic()
     folder = Run(run)
     folder.step_of("last")  # a lock file is left only in what is known to be a run
@@ -97,6 +111,7 @@ def resume(run: str | Path, *, data: Any = None, device: str | None = None, **se
         if header.finished():
             say(f"{folder.path} has used its budget, at step {header.step:,}; raise --steps or add --minutes")
             return folder.path
+        own = _own(generator, discriminator, config, {"size": True, "channels": True}, new=False)
         device = device or ("cpu" if header.cpu_only else None)
         header = replace(
             header, cpu_only=device == "cpu", data=header.data if data is None else source_of(data)
@@ -112,7 +127,8 @@ def resume(run: str | Path, *, data: Any = None, device: str | None = None, **se
                 say(f"Warning: the data changed ({header.count:,} images then, {dataset.count:,} now)")
                 header = replace(header, lowest=None)  # scores on other data do not compare
             header = replace(header, fingerprint=dataset.fingerprint, count=dataset.count)
-            learner, header = _learner(folder, header, dataset, zero := began - header.seconds)
+            learner, header = _learner(folder, header, dataset, zero := began - header.seconds, own)
+            learner.check(state)
             learner.load(state)
             state.clear()  # it would otherwise stay in memory for the whole run
             folder.rewind(header.step)
@@ -153,6 +169,17 @@ def device_of(name: str | None) -> "torch.device":
     from ganforge.runtime.plan import choose_device
 
     return choose_device(name)
+
+
+def _own(g: object, d: object, config: Config, asked: dict[str, Any], new: bool) -> "Own | None":
+    given = g is not None or d is not None
+    if config.network == "own" and not given:
+        raise UserError("network=own means your own networks: in Python, give generator= and discriminator=")
+    if given and not new and config.network != "own":
+        raise UserError("that run trained built-in networks; leave generator= and discriminator= out")
+    from ganforge.nets.own import Own
+
+    return Own(g, d, config, asked) if given else None
 
 
 def _pretrained(config: Config, asked: dict[str, Any]) -> "tuple[Config, dict[str, torch.Tensor]]":
@@ -196,7 +223,12 @@ def _classes(config: Config, dataset: "Dataset") -> tuple[str, ...]:
 
 
 def _learner(
-    run: Run, header: Header, dataset: "Dataset", zero: float, given: "dict[str, torch.Tensor] | None" = None
+    run: Run,
+    header: Header,
+    dataset: "Dataset",
+    zero: float,
+    own: "Own | None",
+    given: "dict[str, torch.Tensor] | None" = None,
 ) -> "tuple[Learner, Header]":
     """And the header, with what was decided in making it."""
     from ganforge.runtime.learner import Learner
@@ -222,7 +254,7 @@ def _learner(
         say(f"Labels: {len(names):,}, for {len(counts):,} classes. All images also count as unlabelled")
     learner = Learner(
         config, batches, counts, stored=stored, steps_left=steps_left, seconds_left=seconds_left, say=say,
-        given=given, examples=examples,
+        given=given, examples=examples, own=own,
     )  # fmt: skip
     say("\n".join(learner.plan.describe()))
     return learner, replace(header, plan=learner.plan.to_json(), held=tuple(held))
@@ -232,3 +264,4 @@ def _fit(run: Run, header: Header, learner: "Learner", dataset: "Dataset", zero:
     from ganforge.trainer import Trainer
 
     Trainer(run, header, learner, zero, list(dataset.held.values())).train()
+    learner.hand_back()

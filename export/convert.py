@@ -1,8 +1,11 @@
-"""Turns a module into a self-contained ONNX model, and proves that the two agree."""
+"""Turns a module into a self-contained ONNX model, and measures how well the two agree."""
 
 import logging
+import timeit
 import warnings
 from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -10,22 +13,55 @@ import torch
 from torch import Tensor, nn
 
 from ganforge.export.description import Description, OnnxError
+from ganforge.export.editing import Editor
+from ganforge.export.precision import in_integers, round_weights
 from ganforge.export.session import Session
+from ganforge.export.transposed import as_product
 
 OPSET = 18
+Batch = Sequence[Tensor]  # one tensor for each input
+# In grey levels, and in probability. fp32 is held to them at its worst, and a rounded file on average.
+LIMITS = {"fp32": (1, 1e-3), "fp16": (0.5, 0.005), "int8": (4, 0.05)}
+TIMING_SECONDS = 0.5
+
+
+class Converted(NamedTuple):
+    data: bytes
+    mean_error: float  # against the module, in the units of its output
+    worst_error: float
+    rate: float  # items a second on this CPU, in the first of the batches that it was checked on
+    exact_rate: float  # and that of the fp32 model
 
 
 def convert(
-    module: nn.Module,
-    description: Description,
-    examples: Sequence[Tensor],
-    other_sizes: Sequence[Tensor] = (),
-) -> bytes:
-    """The ONNX form of an eval-mode CPU module, checked on `examples` (one batch of two or more an input).
+    module: nn.Module, description: Description, cases: Sequence[Batch], *, any_size: bool = False,
+    typical: Sequence[Batch] = (),
+) -> Converted:  # fmt: skip
+    """The ONNX form of an eval-mode CPU module, checked on `cases`. The first must hold two or more items.
 
-    With `other_sizes`, its one input is images [N, H, W, C] of any size, and those are checked too.
+    With `any_size`, its one input is images [N, H, W, C]. int8 computes in integers if it has `typical`
+    inputs to take ranges from; otherwise it only stores the weights so, as fp16 does.
     """
-    free = {0: "N", 1: "H", 2: "W"} if other_sizes else {0: "N"}
+    model = _traced(module, description, cases[0], {0: "N", 1: "H", 2: "W"} if any_size else {0: "N"})
+    editor = Editor(model, "product")
+    editor.rewrite(partial(as_product, editor))
+    data, precision = _written(model, description), description.precision
+    errors = check(data, module, cases)
+    models = [data]
+    if precision != "fp32":
+        if precision == "int8" and typical:
+            feeds = (dict(zip(description.inputs, map(np.asarray, b), strict=True)) for b in typical)
+            model = in_integers(model, feeds)
+        round_weights(model, precision)
+        models.append(data := _written(model, description))
+        errors = check(data, module, cases, precision)
+    rates = _rates(models, cases[0])
+    return Converted(data, *errors, rates[-1], rates[0])
+
+
+def _traced(
+    module: nn.Module, description: Description, example: Batch, free: dict[int, str]
+) -> onnx.ModelProto:
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.ERROR)  # the exporter reports on libraries and operators that are not in use
@@ -34,13 +70,16 @@ def convert(
             warnings.filterwarnings("ignore", "# The axis name: N will not be used")  # every input shares it
             program = torch.onnx.export(
                 module,
-                tuple(examples),
+                tuple(example),
                 input_names=list(description.inputs),
                 output_names=list(description.outputs),
-                dynamic_shapes=tuple(dict(free) for _ in examples),
+                dynamic_shapes=tuple(dict(free) for _ in example),
                 opset_version=OPSET,
                 verbose=False,
             )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise OnnxError(f"PyTorch cannot trace it: {cause}") from error
     finally:
         logger.setLevel(level)
     assert program is not None
@@ -50,21 +89,42 @@ def convert(
         del part.metadata_props[:]  # stack traces, which would ship the paths of this machine
     for axis, name in free.items():  # the exporter may know them only as formulas
         graph.output[0].type.tensor_type.shape.dim[axis].dim_param = name
+    return model
+
+
+def _written(model: onnx.ModelProto, description: Description) -> bytes:
     onnx.helper.set_model_props(model, description.to_metadata())
-    data = model.SerializeToString()
-    check(data, module, examples, *([images] for images in other_sizes))
-    return data
+    del model.opset_import[:]  # the quantiser lists domains that it has not used
+    model.opset_import.add(domain="", version=OPSET)
+    return model.SerializeToString()
+
+
+def _rates(models: list[bytes], batch: Batch) -> list[float]:
+    """The models take turns, and each keeps its best time."""
+    runs = [partial(Session(model, "cpu"), *map(np.asarray, batch)) for model in models]
+    rounds: list[list[float]] = []
+    while len(rounds) < 2 or (len(rounds) < 20 and np.sum(rounds) < TIMING_SECONDS):
+        rounds.append([timeit.timeit(run, number=1) for run in runs])
+    return (len(batch[0]) / np.min(rounds, 0)).tolist()
 
 
 @torch.no_grad()
-def check(model: bytes, module: nn.Module, *cases: Sequence[Tensor]) -> None:
-    """Compare outputs, alone and in a batch: dropout or batch statistics left on would differ in one."""
-    session = Session(model)
-    for examples in cases:
-        expected = module(*examples)
-        tolerance, unit = (1, " grey levels") if expected.dtype == torch.uint8 else (1e-3, "")
-        expected = expected.numpy().astype(np.float64)
+def check(
+    model: bytes, module: nn.Module, cases: Sequence[Batch], precision: str = "fp32"
+) -> tuple[float, float]:
+    """The mean and worst error, alone and in a batch: dropout or batch statistics would differ in one."""
+    session, errors = Session(model, "cpu"), []
+    for batch in cases:
+        expected = module(*batch).numpy()
         for count in sorted({1, len(expected)}):
-            error = np.abs(session(*(x[:count].numpy() for x in examples)) - expected[:count]).max()
-            if not error <= tolerance:
-                raise OnnxError(f"at batch {count} it differs from the network by {error:g}{unit}")
+            found = session(*(each[:count].numpy() for each in batch))
+            if found.shape != expected[:count].shape:
+                raise OnnxError(f"at batch {count} it gives the shape {found.shape}")
+            off, pixels = np.abs(found.astype(np.float32) - expected[:count]), expected.dtype == np.uint8
+            errors.append(off.ravel() if pixels else off.max(1))  # many classes would dilute a mean
+    every = np.concatenate(errors)
+    mean, worst = float(every.mean()), float(every.max())
+    error, how = (worst, "up to") if precision == "fp32" else (mean, f"a mean, in {precision}, of")
+    if not error <= LIMITS[precision][not pixels]:
+        raise OnnxError(f"it differs from the network by {how} {error:.3g}{' grey levels' * pixels}")
+    return mean, worst

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass, field
 
 FORMAT = 1
+PRECISIONS = ("fp32", "fp16", "int8")
 
 
 class OnnxError(Exception):
@@ -18,6 +19,7 @@ class Description:
     classes: tuple[str, ...] = ()
     step: int = 0
     fitting: dict[str, str | float] = field(default_factory=dict)  # how the training images were prepared
+    precision: str = "fp32"
     more: dict[str, object] = field(default_factory=dict)  # what only this task has; each is stored as JSON
 
     def to_metadata(self) -> dict[str, str]:
@@ -28,4 +30,5 @@ class Description:
             "ranges": json.dumps(self.inputs | self.outputs),
             "fitting": json.dumps(self.fitting),
             "step": str(self.step),
+            "precision": self.precision,
         } | {key: json.dumps(value) for key, value in self.more.items()}

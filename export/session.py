@@ -1,43 +1,92 @@
 """Runs an exported file with ONNX Runtime."""
 
+import ctypes
+import io
+import sys
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnxruntime
 
 from ganforge.export.description import FORMAT, OnnxError
 
+PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
+TYPES = {"tensor(float)": np.float32, "tensor(uint8)": np.uint8, "tensor(int64)": np.int64}
+NO_CUDA = "CUDA needs onnxruntime-gpu, its CUDA and cuDNN, and a GPU; use --device cpu"
+
+
+def has_gpu() -> bool:
+    """Asks the driver: onnxruntime-gpu lists its provider on any machine, and takes seconds to load it."""
+    with suppress(OSError):
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        return PROVIDERS["cuda"] in onnxruntime.get_available_providers() and driver.cuInit(0) == 0
+    return False
+
 
 class Session:
-    """Call it with the file's inputs, in order, to get its output."""
+    """Call it with the file's inputs, in order, to get its output.
 
-    def __init__(self, model: Path | bytes, device: str | None = None) -> None:
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 4  # failures arrive as exceptions
+    With no `device` it takes CUDA if that works, and `passed_over` says why a GPU did not.
+    """
+
+    def __init__(self, model: Path | bytes, device: str | None = None, threads: int = 0) -> None:
         kind, _, index = (device or "cpu").partition(":")
-        providers = {
-            "cpu": ("CPUExecutionProvider", {}),
-            "cuda": ("CUDAExecutionProvider", {"device_id": index or "0", "use_tf32": "0"}),
-        }
-        if kind not in providers:
+        if kind not in PROVIDERS or not (index or "0").isdecimal():
             raise OnnxError(f"unknown device {device!r}; use cpu or cuda")
-        self.provider, _ = providers[kind]
-        absent = OnnxError("CUDA needs onnxruntime-gpu, its CUDA and cuDNN, and a GPU; use --device cpu")
-        if self.provider not in onnxruntime.get_available_providers():
-            raise absent
+        self.passed_over = ""
+        if device is None and has_gpu():
+            try:
+                self._open(model, "cuda", 0, threads)
+                return
+            except OnnxError as error:
+                self.passed_over = str(error)
+        elif kind == "cuda" and not has_gpu():
+            raise OnnxError(NO_CUDA)
+        self._open(model, kind, int(index or 0), threads)
+
+    def _open(self, model: Path | bytes, kind: str, index: int, threads: int) -> None:
+        options, settings = onnxruntime.SessionOptions(), dict[str, Any]()
+        options.log_severity_level = 4  # failures arrive as exceptions
+        options.intra_op_num_threads = threads
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # PNG encoders need the cores
+        self.provider, self._device = PROVIDERS[kind], (kind, index)
         if kind == "cuda":
-            onnxruntime.preload_dlls()  # NVIDIA's wheels are not on the loader's path
+            with redirect_stdout(io.StringIO()):
+                onnxruntime.preload_dlls()  # NVIDIA's wheels are not on the loader's path
+            settings = {"device_id": index, "use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"}
         try:
-            self._session = onnxruntime.InferenceSession(model, options, [providers[kind]], enable_fallback=0)
+            self._session = session = onnxruntime.InferenceSession(
+                model, options, [(self.provider, settings)], enable_fallback=0
+            )
         except Exception as error:  # ONNX Runtime's errors share no narrower base
             raise OnnxError(f"ONNX Runtime cannot open it on {kind}: {error}") from error
-        if self.provider not in self._session.get_providers():  # it falls back to the CPU without a word
-            raise absent
-        self.metadata: dict[str, str] = self._session.get_modelmeta().custom_metadata_map
+        if self.provider not in session.get_providers():  # it falls back to the CPU without a word
+            raise OnnxError(NO_CUDA)
+        self.metadata: dict[str, str] = session.get_modelmeta().custom_metadata_map
         if self.metadata.get("ganforge_format") != str(FORMAT):
             raise OnnxError("it was not exported by ganforge, or by a newer one; export the run again")
-        self.inputs: dict[str, list[int]] = {x.name: x.shape[1:] for x in self._session.get_inputs()}
-        self.output_shape: list[int] = self._session.get_outputs()[0].shape[1:]  # both without the batch
+        inputs, self._output = session.get_inputs(), session.get_outputs()[0].name
+        self.inputs: dict[str, list[int]] = {x.name: x.shape[1:] for x in inputs}
+        self.output_shape: list[int] = session.get_outputs()[0].shape[1:]  # both without the batch
+        if kind == "cuda":  # cuDNN loads most of itself only when it is first used
+            try:
+                self(
+                    *(
+                        np.zeros([n if isinstance(n, int) else 1 for n in x.shape], TYPES[x.type])
+                        for x in inputs
+                    )
+                )
+            except Exception as error:
+                raise OnnxError(f"it fails on CUDA ({error}); use --device cpu") from error
 
     def __call__(self, *inputs: np.ndarray) -> np.ndarray:
-        return self._session.run(None, dict(zip(self.inputs, inputs, strict=True)))[0]
+        """Each call has a binding of its own, so threads may share a session."""
+        binding = self._session.io_binding()
+        arrays = list(map(np.ascontiguousarray, inputs))  # the binding holds only their addresses
+        for name, values in zip(self.inputs, arrays, strict=True):
+            binding.bind_cpu_input(name, values)
+        binding.bind_output(self._output, *self._device)
+        self._session.run_with_iobinding(binding)
+        return binding.copy_outputs_to_cpu()[0]

@@ -76,7 +76,7 @@ class ConvBlock(nn.Sequential):
         return x
 
     def forward(self, input: Tensor, groups: int = 1, twice: bool = False) -> Tensor:
-        return _run([self], input, groups, twice, self.kernels)
+        return run_blocks([self], input, groups, twice, self.kernels)
 
 
 class ConvTransposeBNReLU(ConvBlock):
@@ -113,10 +113,10 @@ class BlockChain(nn.Sequential):
 
         `twice` gives up fusion for a result that can be differentiated twice, as a gradient penalty needs.
         """
-        return _run(list(self), input, groups, twice, self.kernels)  # type: ignore[arg-type]
+        return run_blocks(list(self), input, groups, twice, self.kernels)  # type: ignore[arg-type]
 
 
-def _run(blocks: Sequence[ConvBlock], x: Tensor, groups: int, twice: bool, kernels: Kernels) -> Tensor:
+def run_blocks(blocks: Sequence[ConvBlock], x: Tensor, groups: int, twice: bool, kernels: Kernels) -> Tensor:
     if x.shape[0] % groups:
         raise ValueError(f"a batch of {x.shape[0]} does not split into {groups} groups")
     # Autocast skips custom ops, so follow it by hand.
@@ -132,7 +132,7 @@ def _run(blocks: Sequence[ConvBlock], x: Tensor, groups: int, twice: bool, kerne
     if kernels == "triton" and why_not:
         raise RuntimeError(f"cannot run the Triton kernels: {why_not}")
     if kernels == "auto" and x.is_cpu:
-        eager_training = blocks[0].training and not torch.compiler.is_compiling()
+        eager_training = blocks[0][0].training and not torch.compiler.is_compiling()
         kernels = "cpu" if eager_training and x.dim() == 4 and x.numel() > 0 else "torch"
     elif kernels == "auto":
         kernels = "torch" if why_not or x.is_meta else "triton"

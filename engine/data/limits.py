@@ -24,6 +24,11 @@ def cpu_count() -> int:
     return min(cores, math.ceil(quota / period)) if quota > 0 else cores
 
 
+def core_count() -> int:
+    """Arithmetic gains nothing from a core's second thread."""
+    return min(cpu_count(), psutil.cpu_count(logical=False) or math.inf)  # type: ignore[return-value]
+
+
 def free_memory() -> int:
     """Bytes of host memory. A container's own usage counts the file cache, so ours is subtracted instead."""
     limits = _numbers("memory.max") + _numbers("memory/memory.limit_in_bytes")

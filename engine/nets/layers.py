@@ -72,4 +72,9 @@ def fold(net: nn.Module) -> None:
     """Replace every parametrised filter by its present value."""
     for layer in list(net.modules()):
         if parametrize.is_parametrized(layer):
-            parametrize.remove_parametrizations(layer, "weight")
+            shared = type(layer)  # with the layer that this was copied from, and removing edits it
+            layer.__class__ = type(shared.__name__, shared.__bases__, dict(vars(shared)))
+            for name in list(layer.parametrizations):  # type: ignore[arg-type]
+                parametrize.remove_parametrizations(layer, name)
+        elif hasattr(layer, "weight_u"):  # PyTorch's older spectral norm, in a user's network
+            nn.utils.remove_spectral_norm(layer)

@@ -1,5 +1,8 @@
 """The generator and the discriminator: what every family shares, around the blocks of the one chosen."""
 
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -92,3 +95,13 @@ class Discriminator(nn.Module):
 
 def discriminator(config: Config, classes: int = 0) -> nn.Module:
     return (classifiers.Classifier if config.network in SEMI else Discriminator)(config, classes)
+
+
+class Nets(NamedTuple):
+    """Each makes a new network from the settings and the number of classes."""
+
+    generator: Callable[[Config, int], Any]
+    discriminator: Callable[[Config, int], nn.Module]
+
+
+BUILT_IN = Nets(generator, discriminator)

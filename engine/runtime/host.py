@@ -1,7 +1,11 @@
-"""Process-wide settings for training on a CPU."""
+"""Process-wide settings for training."""
 
 import ctypes
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
@@ -12,3 +16,17 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_MAX, 0)
         libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+@contextmanager
+def seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """PyTorch's default generators start from `seed` inside, and the caller's streams go on afterwards."""
+    on_device = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
+    states = {each: each.get_state() for each in (torch.default_generator, *on_device)}
+    try:
+        for generator in states:
+            generator.manual_seed(seed)
+        yield
+    finally:
+        for generator, state in states.items():
+            generator.set_state(state)

@@ -10,11 +10,13 @@ from torch import Tensor, nn
 
 from ganforge.config import Config
 from ganforge.data.batches import Batches
-from ganforge.errors import UserError
+from ganforge.errors import UserError, first_line
 from ganforge.kernels import passes
 from ganforge.kernels.blocks import Kernels
 from ganforge.kernels.race import passes_of
 from ganforge.kernels.replay import capture
+from ganforge.nets.own import Own, check_fit
+from ganforge.nets.pair import BUILT_IN
 from ganforge.tasks.classify import Classify
 from ganforge.tasks.generate import Generate
 from ganforge.tasks.task import METRICS, Task, Variant
@@ -22,7 +24,7 @@ from ganforge.tasks.translate import Translate
 
 from .capture import compile_step
 from .checks import cached_race, probe, verify
-from .host import keep_freed_memory
+from .host import keep_freed_memory, seeded
 from .plan import DTYPES, Plan, choose_plan, hardware
 
 TASKS: dict[str, Callable[..., Task]] = {
@@ -31,6 +33,11 @@ TASKS: dict[str, Callable[..., Task]] = {
     "colorize": Translate,
     "translate": Translate,
 }
+
+
+def copied(tensor: Tensor) -> Tensor:
+    """As a checkpoint takes it."""
+    return tensor.to("cpu", copy=True).contiguous()
 
 
 class Learner:
@@ -42,12 +49,14 @@ class Learner:
     def __init__(
         self, config: Config, batches: Batches, counts: Sequence[int] = (), *, stored: Plan | None = None,
         steps_left: int | None = None, seconds_left: float | None = None, say: Callable[[str], None],
-        given: dict[str, Tensor] | None = None, examples: Tensor | None = None,
+        given: dict[str, Tensor] | None = None, examples: Tensor | None = None, own: Own | None = None,
     ) -> None:  # fmt: skip
-        self.counts, self._given, self._examples = counts, given or {}, examples
+        self.counts, self.own, self._given, self._examples = counts, own, given or {}, examples
         self.config, self.batches, self.device, self.steps = config, batches, batches.images.device, 0
         reuse = stored is not None and stored.hardware == hardware(self.device)
         self.plan = stored if stored and reuse else choose_plan(config, self.device, steps_left, seconds_left)
+        if own:
+            self.plan = self._allowed_by(own)
         torch.set_num_threads(self.plan.threads)
         if self.device.type == "cpu":
             keep_freed_memory()
@@ -65,6 +74,15 @@ class Learner:
                 raise UserError(f"the device ran out of memory: {cure}") from None
             except Exception as fault:
                 self.plan = self._retreat(fault)
+
+    def _allowed_by(self, own: Own) -> Plan:
+        plan, notes = self.plan, own.notes
+        if own.uncapturable and (plan.compile or plan.graph):
+            plan, notes = (
+                replace(plan, compile=False, graph=False),
+                [*notes, f"run eagerly: {own.uncapturable}"],
+            )
+        return replace(plan, notes=tuple(dict.fromkeys([*plan.notes, *notes])))
 
     def _prepare(self, say: Callable[[str], None]) -> None:
         plan, cuda = self.plan, self.device.type == "cuda"
@@ -91,13 +109,15 @@ class Learner:
                     self._recorded.append(run)
                     self._runs[variant] = capture(run, rng=self.rng).replay if plan.graph else run
                     self.load(start)
-                    verify(probe(task, self._runs[variant]), truths[variant])
+                    with self._own_randomness():
+                        verify(probe(task, self._runs[variant]), truths[variant])
         finally:
             self.load(start)  # warming up has trained the model
 
     def _task(self, kernels: Kernels) -> Task:
         kind, dtype = TASKS[self.config.task], DTYPES[self.plan.precision]
-        task = kind(self.config, self.batches, dtype, kernels, self.counts, self._examples)
+        nets = self.own.nets if self.own else BUILT_IN
+        task = kind(self.config, self.batches, dtype, kernels, self.counts, self._examples, nets)
         for name, tensor in task.tensors().items():
             if name in self._given:
                 tensor.copy_(self._given[name])
@@ -117,7 +137,8 @@ class Learner:
         plain = self._task("torch")
         self.rng.manual_seed(self.config.seed + 1)
         # cuDNN caches its choices by `deterministic` but not by `benchmark`: keep these untimed ones apart.
-        with self._backend(), torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True):
+        untimed = torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True)
+        with self._backend(), untimed, self._own_randomness():
             return probe(plain, self._drawing(plain, partial(plain.step, *variant)))
 
     def _race(self) -> None:
@@ -135,7 +156,7 @@ class Learner:
 
     def _retreat(self, fault: Exception) -> Plan:
         """The plan without its most elaborate part. A part that was asked for by name is never dropped."""
-        plan, why = self.plan, f"{type(fault).__name__}: {str(fault).strip().partition(chr(10))[0]}"
+        plan, why = self.plan, first_line(fault)
         if plan.compile and self.config.compile == "auto":
             return replace(plan, compile=False, notes=(*plan.notes, f"without compiling, after {why}"))
         if plan.kernels == "triton" and self.config.kernels == "auto":
@@ -164,10 +185,18 @@ class Learner:
         ):
             yield
 
+    def _own_randomness(self) -> contextlib.AbstractContextManager[object]:
+        """A user's layers draw from PyTorch's generator. Seeded by the step, they too resume exactly."""
+        return (
+            seeded(self.device, hash((self.config.seed, self.steps)))
+            if self.own
+            else contextlib.nullcontext()
+        )
+
     def step(self) -> None:
         """On CUDA this only queues the work."""
         self.batches.prepare(self.steps)
-        with contextlib.nullcontext() if self.plan.graph else self._backend():
+        with contextlib.nullcontext() if self.plan.graph else self._backend(), self._own_randomness():
             self._runs[self.task.variant(self.steps)]()
         self.steps += 1
 
@@ -178,7 +207,19 @@ class Learner:
     def state(self) -> dict[str, Tensor]:
         """A copy of all training state, on the CPU."""
         live = self.task.tensors() | {f"rng.{self.device.type}": self.rng.get_state()}
-        return {name: t.to("cpu", copy=True).contiguous() for name, t in live.items()}
+        return {name: copied(t) for name, t in live.items()}
+
+    def check(self, state: dict[str, Tensor]) -> None:
+        """That a checkpoint is of the user's own networks, as they are now."""
+        if self.own:
+            held = ("g.master.", "d.master.", "g.buffer.", "d.buffer.")
+            both = self.task.tensors(), state
+            check_fit(*({n: t for n, t in each.items() if n.startswith(held)} for each in both))
+
+    def hand_back(self) -> None:
+        """The user's own modules take the latest weights."""
+        if self.own:
+            self.own.receive(self.model().state_dict(), self.task.d.state_dict())
 
     def load(self, state: dict[str, Tensor]) -> None:
         """Copies in place, because a captured graph holds the addresses."""
@@ -194,4 +235,5 @@ class Learner:
             self.rng.manual_seed(self.config.seed + 1 + self.steps)
 
     def model(self) -> nn.Module:
-        return self.task.model()
+        with self._own_randomness():
+            return self.task.model()

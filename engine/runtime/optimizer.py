@@ -33,7 +33,7 @@ class Optimizer:
             torch._foreach_copy_(views(self.flat[0], self.weights), self.weights)
             self.flat[3:] = self.flat[0]
         for weight in (*self.weights, *net.buffers()):
-            if weight.dim() > 1:
+            if weight.dim() > 1 and not getattr(net, "autocasts", False):
                 weight.data = weight.data.to(dtype)
         start = {"updates": 0.0, "lr": lr} | (
             {"scale": SCALE_START, "calm": 0.0} if dtype == torch.float16 else {}

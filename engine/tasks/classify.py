@@ -4,7 +4,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ganforge.nets.pair import discriminator
 from ganforge.tasks.augment import DRAWS, WARP_DRAWS, augment, warp
 from ganforge.tasks.task import Task
 
@@ -109,4 +108,4 @@ class Classify(Task):
         def typical(count: int) -> tuple[Tensor]:
             return (self.first(count).permute(0, 3, 1, 2) / 127.5 - 1,)
 
-        return self.finished("d", discriminator, typical)
+        return self.finished("d", self.nets.discriminator, typical)

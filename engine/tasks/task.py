@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from ganforge.config import Config
 from ganforge.data.batches import Batches, take
 from ganforge.kernels.blocks import BlockChain, ConvBlock, Kernels
-from ganforge.nets.pair import discriminator, generator
+from ganforge.kernels.fusing import Fused
+from ganforge.nets.pair import BUILT_IN, Nets
 from ganforge.runtime.optimizer import Optimizer
 
 METRICS = ("loss_d", "loss_g", "d_real", "d_fake")
@@ -35,17 +36,17 @@ class Task(ABC):
 
     def __init__(
         self, config: Config, batches: Batches, dtype: torch.dtype, kernels: Kernels,
-        counts: Sequence[int] = (), examples: Tensor | None = None,
+        counts: Sequence[int] = (), examples: Tensor | None = None, nets: Nets = BUILT_IN,
     ) -> None:  # fmt: skip
-        self.config, self.batches, self.dtype = config, batches, dtype
+        self.config, self.batches, self.dtype, self.nets = config, batches, dtype, nets
         self.counts, self.classes, self.examples = counts, len(counts), examples
         self.device = device = batches.images.device
         with torch.random.fork_rng([]):  # drawn on the CPU, so that a seed starts alike on every device
             torch.default_generator.manual_seed(config.seed)
-            self.g = generator(config, self.classes).to(device)
-            self.d = discriminator(config, self.classes).to(device)
+            self.g = nets.generator(config, self.classes).to(device)
+            self.d = nets.discriminator(config, self.classes).to(device)
         for module in (*self.g.modules(), *self.d.modules()):
-            if isinstance(module, BlockChain | ConvBlock):
+            if isinstance(module, BlockChain | ConvBlock | Fused):
                 module.kernels = kernels
         betas = config.beta1, config.beta2 if config.optimizer == "adam" else None
         triton, steps = kernels == "triton", config.ema_half_life_images / config.batch
@@ -111,7 +112,7 @@ class Task(ABC):
         return self.generator()
 
     def generator(self) -> nn.Module:
-        return self.finished("g", generator, self.calibration)
+        return self.finished("g", self.nets.generator, self.calibration)
 
     @torch.no_grad()
     def finished(
@@ -126,8 +127,10 @@ class Task(ABC):
         net.to_empty(device=self.device)
         optimizer = self.optimizers[name]
         weights = optimizer.row("average" if optimizer.half_life_steps else "master")
-        net.load_state_dict(weights | dict(optimizer.net.named_buffers()))
-        norms = [layer for layer in net.modules() if isinstance(layer, nn.BatchNorm2d)]
+        weights |= optimizer.net.named_buffers(remove_duplicate=False)
+        for key, tensor in (*net.named_parameters(), *net.named_buffers()):
+            tensor.copy_(weights[key])
+        norms = [layer for layer in net.modules() if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d)]
         count = min(256, max(16, CALIBRATION_PIXELS // math.prod(self.config.size)))
         arguments = typical(CALIBRATION_BATCHES * count)
         for batch in range(CALIBRATION_BATCHES):

@@ -6,6 +6,8 @@ from PIL import Image
 
 import ganforge
 
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
@@ -43,8 +45,24 @@ def trained_copy(trained, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def exported(trained):
-    return ganforge.export(trained, trained.parent / "model.onnx")
+def plain_onnx():
+    """Passes on a file that is whole, in standard operators, with every normalisation folded away."""
+    import onnx
+
+    def checked(path):
+        model = onnx.load(path, load_external_data=False)
+        onnx.checker.check_model(model, full_check=True)
+        assert not model.functions and not any(weight.external_data for weight in model.graph.initializer)
+        assert {each.domain for each in (*model.graph.node, *model.opset_import)} == {""}
+        assert not {node.op_type for node in model.graph.node} & {"BatchNormalization", "ReduceL2", "Dropout"}
+        return path
+
+    return checked
+
+
+@pytest.fixture(scope="session")
+def exported(trained, plain_onnx):
+    return plain_onnx(ganforge.export(trained, trained.parent / "model.onnx"))
 
 
 @pytest.fixture(scope="session")
@@ -85,5 +103,26 @@ def colouriser(tmp_path_factory, scenes, tiny):
 
 
 @pytest.fixture(scope="session")
-def colouriser_file(colouriser):
-    return ganforge.export(colouriser)
+def colouriser_file(colouriser, plain_onnx):
+    return plain_onnx(ganforge.export(colouriser))
+
+
+@pytest.fixture
+def browser():
+    """A page, and all that it requests or complains of."""
+    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("needs Chromium on the PATH")
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as driver:
+        page, events = driver.chromium.launch(executable_path=chromium, args=QUIET).new_page(), []
+        page.on("request", lambda request: events.append(request.url))
+        page.on("pageerror", lambda error: events.append(str(error)))
+        page.on("console", lambda message: events.append(message.text))
+        yield page, events
+
+
+@pytest.fixture(scope="session")
+def classes(pictures, tmp_path_factory):
+    root = tmp_path_factory.mktemp("classes")
+    for name in "ab":
+        shutil.copytree(pictures, root / name)
+    return root

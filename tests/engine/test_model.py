@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
@@ -5,6 +7,7 @@ from PIL import Image, ImageSequence
 
 import ganforge
 from ganforge import UserError
+from ganforge.commands import sampled
 from ganforge.export.latents import latents
 from ganforge.rendering import true_fp32
 
@@ -115,3 +118,24 @@ def test_an_interpolation_loops_smoothly_through_the_seeds_images(exported, tmp_
     for out, message in (("film.gif", "will not be replaced"), ("film.mp4", r"must end in \.gif")):
         with pytest.raises(UserError, match=message):
             ganforge.interpolate(exported, tmp_path / out)
+
+
+def test_many_files_come_in_order_and_in_flat_memory(exported, tmp_path):
+    peaks = []
+    for count in (300, 3000):
+        tracemalloc.start()
+        paths = sampled(exported, count, tmp_path / str(count), 0, False, False, None, 1.0, "best", "cpu")
+        assert all(path.name == f"seed0-{index:06d}.png" for index, path in enumerate(paths))
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < peaks[0] + 500_000  # a list of the paths alone would take twice that
+    written = [np.array(Image.open(path)) for path in sorted((tmp_path / "300").iterdir())]
+    np.testing.assert_array_equal(written, ganforge.load(exported, device="cpu").sample(300))
+
+
+def test_load_refuses_another_kind_and_export_another_precision(exported, trained):
+    assert isinstance(ganforge.load(exported, ganforge.Model), ganforge.Model)
+    with pytest.raises(UserError, match="draws from noise"):
+        ganforge.load(exported, ganforge.Classifier)
+    with pytest.raises(UserError, match="one of fp32, fp16, int8, not 'bf16'"):
+        ganforge.export(trained, precision="bf16")

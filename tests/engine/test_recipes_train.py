@@ -18,22 +18,14 @@ from ganforge.run import Run
 NAMES = ["dcgan-5x5", "dcgan-3x3", "glyphs", "resnet-wgan", "defects"]
 
 
-@pytest.fixture(scope="module")
-def classes(pictures, tmp_path_factory):
-    root = tmp_path_factory.mktemp("classes")
-    for name in "ab":
-        shutil.copytree(pictures, root / name)
-    return root
-
-
 @pytest.mark.parametrize("name", NAMES)
-def test_it_resumes_exactly_and_exports_at_an_odd_size(name, classes, resnet, tiny, tmp_path):
+def test_it_resumes_exactly_and_exports_at_an_odd_size(name, classes, resnet, tiny, plain_onnx, tmp_path):
     settings = tiny | {"recipe": name, "size": (27, 18), "batch": 5, "accumulate": 2}
     settings |= {"aid": resnet[0], "aid_after_images": 20} if name == "defects" else {}
     whole = ganforge.train(classes, tmp_path / "whole", steps=6, **settings)
     broken = ganforge.resume(ganforge.train(classes, tmp_path / "broken", steps=3, **settings), steps=6)
     torch.testing.assert_close(Run(broken).load()[1], Run(whole).load()[1], rtol=0, atol=0)
-    run, file = ganforge.load(whole), ganforge.load(ganforge.export(whole))
+    run, file = ganforge.load(whole), ganforge.load(plain_onnx(ganforge.export(whole)))
     assert run.sample(3).shape == (3, 18, 27, 1 if name == "glyphs" else 3)
     assert file.classes == (("a", "b") if name in ("glyphs", "defects") else ())
     np.testing.assert_allclose(file.sample(3).astype(int), run.sample(3), atol=1)

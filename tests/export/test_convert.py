@@ -27,7 +27,7 @@ def converted():
     net, latent = Net(), torch.randn(5, 4)
     net(3 * latent + 1)  # moves the running statistics
     description = Description("generate", {"latent": "normal(0, 1)"}, {"image": "0..255"}, ("永", "<b>x"), 7)
-    return net.eval(), latent, convert(net, description, [latent])
+    return net.eval(), latent, convert(net, description, [[latent]]).data
 
 
 @pytest.mark.parametrize("count", [1, 5, 33])
@@ -53,7 +53,7 @@ def test_the_file_describes_itself_and_not_the_machine(converted):
 def test_the_check_refuses_a_file_that_differs(converted):
     _, latent, model = converted
     with pytest.raises(OnnxError, match="differs from the network"):
-        check(model, Net().eval(), [latent])
+        check(model, Net().eval(), [[latent]])
 
 
 def test_foreign_and_newer_files_are_refused(converted):

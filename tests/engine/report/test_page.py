@@ -7,21 +7,7 @@ from ganforge.report import page as report
 from ganforge.report.charts import chart
 from ganforge.run import Run
 
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 MARKUP = "<img src=x onerror=alert(1)> $name 花"
-
-
-@pytest.fixture
-def browser():
-    """A page, and all that it requests or complains of."""
-    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("needs Chromium on the PATH")
-    with pytest.importorskip("playwright.sync_api").sync_playwright() as driver:
-        page, events = driver.chromium.launch(executable_path=chromium, args=QUIET).new_page(), []
-        page.on("request", lambda request: events.append(request.url))
-        page.on("pageerror", lambda error: events.append(str(error)))
-        page.on("console", lambda message: events.append(message.text))
-        yield page, events
 
 
 def test_the_report_works_alone_in_a_browser(browser, trained, tmp_path):

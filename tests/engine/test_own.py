@@ -1,0 +1,167 @@
+"""Training a user's own networks."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations
+
+import ganforge
+from ganforge import UserError
+from ganforge.export.latents import latents
+from ganforge.kernels import Fused, fuse
+from ganforge.run import Run
+
+SETTINGS = dict(latent=6, batch=4, device="cpu", threads=1)
+
+
+def example():
+    """Written as pytorch/examples writes them."""
+    torch.manual_seed(0)
+    up, down = nn.ConvTranspose2d, nn.Conv2d
+    g = nn.Sequential(up(6, 8, 4, bias=False), nn.BatchNorm2d(8), nn.ReLU(True), up(8, 3, 4, 2, 1), nn.Tanh())
+    d = nn.Sequential(
+        down(3, 8, 4, 2, 1), nn.BatchNorm2d(8), nn.LeakyReLU(0.2, True), down(8, 1, 4), nn.Sigmoid()
+    )
+    return dict(generator=g, discriminator=d)
+
+
+class Unusual(nn.Module):
+    """Labels, tied and frozen weights, odd buffers, both spectral norms, dropout, and `view` on a map."""
+
+    def __init__(self):
+        super().__init__()
+        self.labels, self.first = nn.Embedding(2, 6), parametrizations.spectral_norm(nn.Linear(6, 6))
+        self.second, self.tied, self.frozen = nn.Linear(6, 6), nn.Linear(6, 6), nn.Linear(6, 6)
+        self.tied.weight, _ = self.second.weight, self.frozen.requires_grad_(False)
+        self.last = nn.Sequential(
+            nn.BatchNorm1d(6), nn.Dropout(0.3), nn.utils.spectral_norm(nn.Linear(6, 48))
+        )
+        self.register_buffer("mask", torch.ones(1, 48, dtype=torch.bool), persistent=False)
+
+    def forward(self, z, label):
+        x = self.frozen(self.tied(self.second(self.first(z + self.labels(label)))))
+        return (self.last(x) * self.mask).view(-1, 1, 6, 8).tanh()
+
+
+class Judge(nn.Module):
+    def __init__(self, peek=False):
+        super().__init__()
+        self.peek, self.body, self.head = peek, nn.Sequential(nn.Conv2d(1, 4, 3)), nn.Linear(96, 2)
+
+    def forward(self, x, label):
+        x = x / x.abs().max().item() if self.peek else x
+        return self.head(self.body(x).view(len(x), -1)).gather(1, label[:, None])
+
+
+def unusual(peek=False):
+    torch.manual_seed(0)
+    return dict(generator=Unusual(), discriminator=Judge(peek))
+
+
+@pytest.mark.parametrize(("make", "precision"), [(example, "fp32"), (unusual, "bf16")])
+def test_they_resume_exactly_and_ship_what_they_draw(make, precision, classes, tmp_path):
+    settings, nets, fresh = SETTINGS | dict(conditional=make is unusual, precision=precision), make(), make()
+    before, random = copy.deepcopy(nets["generator"].state_dict()), torch.get_rng_state()
+    whole = ganforge.train(classes, tmp_path / "whole", steps=6, **nets, **settings)
+    broken = ganforge.train(classes, tmp_path / "broken", steps=3, **make(), **settings)
+    ganforge.resume(broken, steps=6, **make())
+    trained = [
+        {n: t for n, t in Run(r).load()[1].items() if not n.startswith("model.")} for r in (broken, whole)
+    ]
+    torch.testing.assert_close(*trained, rtol=0, atol=0)
+    assert torch.equal(random, torch.get_rng_state())
+
+    g, labels = nets["generator"].eval(), np.arange(3) % 2
+    for name, weight in g.named_parameters():
+        assert (
+            torch.equal(weight, before[name]) == name.startswith("frozen") and weight.dtype == torch.float32
+        )
+    z = torch.from_numpy(latents(0, range(3), 6))
+    with torch.no_grad():
+        drawn = g(z, torch.from_numpy(labels)) if make is unusual else g(z[:, :, None, None])
+    drawn = (drawn.permute(0, 2, 3, 1) + 1) * 127.5
+    file = ganforge.export(whole, generator=fresh["generator"])
+    for model in (ganforge.load(whole, generator=fresh["generator"]), ganforge.load(file)):
+        np.testing.assert_allclose(model.sample(3), drawn, atol=1)
+
+
+def test_a_last_sigmoid_is_not_applied_twice(pictures, tmp_path):
+    bare = example()
+    del bare["discriminator"][-1]
+    runs = (
+        ganforge.train(pictures, tmp_path / str(n), steps=2, **nets, **SETTINGS)
+        for n, nets in enumerate((example(), bare))
+    )
+    torch.testing.assert_close(*(Run(run).load()[1] for run in runs), rtol=0, atol=0)
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("penalty", ["none", "r1"])
+def test_plain_layers_reach_the_triton_kernels(penalty, pictures, kernel_device, tmp_path):
+    settings = SETTINGS | dict(device=kernel_device.type, precision="fp16", penalty=penalty, graph=False)
+    with torch.profiler.profile() as profile:
+        ganforge.train(pictures, tmp_path, steps=1, kernels="triton", **example(), **settings)
+    assert {"ganforge::chain_forward", "ganforge::chain_backward"} <= {
+        event.name for event in profile.events()
+    }
+
+
+def test_what_cannot_be_captured_runs_eagerly_and_says_why(classes, tmp_path, capsys):
+    ganforge.train(classes, tmp_path, steps=1, compile=True, conditional=True, **unusual(True), **SETTINGS)
+    said = capsys.readouterr().err
+    assert "run eagerly: the discriminator reads values back" in said and "compiled" not in said
+
+
+def test_fusing_keeps_the_state_the_result_and_the_hooks():
+    net, calls = example()["generator"], []
+    net.insert(3, nn.Upsample(scale_factor=2))
+    net[5].register_forward_hook(lambda *_: calls.append(1))
+    fused, z = fuse(copy.deepcopy(net)), torch.randn(4, 6, 1, 1)
+    assert isinstance(fused, Fused) and [isinstance(p, list) for p in fused.parts] == [
+        True,
+        False,
+        True,
+        False,
+    ]
+    torch.testing.assert_close(fused(z), net(z))
+    torch.testing.assert_close(fused.state_dict(), net.state_dict())
+    torch.testing.assert_close(fused[:3](z), net[:3](z))
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"discriminator": None}, "give generator= and discriminator="),
+        ({"latent": 7}, "cannot be called on latents; check latent="),
+        ({"size": 16}, r"have size = \(8, 8\), not \(16, 16\)"),
+        ({"width": 8}, "width shapes the built-in networks"),
+        ({"recipe": "semi"}, "can only generate from noise"),
+        ({"discriminator": nn.Linear(5, 1)}, r"cannot be called on images of \[3, 3, 8, 8\]"),
+        ({"generator": nn.Linear(6, 9)}, r"must give \[N, 1, 3 or 4, H, W\]"),
+        ({"generator": nn.Sequential(nn.ConvTranspose2d(6, 3, 8), nn.Sigmoid())}, "end it in tanh"),
+    ],
+)
+def test_mistakes_are_named_before_anything_is_written(change, message, pictures, tmp_path):
+    with pytest.raises(UserError, match=message):
+        ganforge.train(pictures, tmp_path / "run", steps=1, **example() | SETTINGS | change)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_run_asks_for_its_own_networks_and_no_others(pictures, trained_copy, tmp_path):
+    run, other = ganforge.train(pictures, tmp_path / "run", steps=1, **example(), **SETTINGS), example()
+    other["generator"][3] = nn.ConvTranspose2d(8, 3, 4, 2, 1, bias=False)
+    for call, message in (
+        (lambda: ganforge.sample(run), "holds no code"),
+        (lambda: ganforge.resume(run, steps=2), "give generator= and discriminator="),
+        (lambda: ganforge.load(run, generator=other["generator"]), r"3.bias is absent, and was \[3\]"),
+        (lambda: ganforge.resume(run, steps=2, **other), r"3.bias is absent, and was \[3\]"),
+        (lambda: ganforge.resume(trained_copy, steps=99, **other), "trained built-in networks"),
+    ):
+        with pytest.raises(UserError, match=message):
+            call()
+    child = ganforge.train(pictures, tmp_path / "child", from_run=run, steps=0, **example(), **SETTINGS)
+    torch.testing.assert_close(*(Run(each).load("last", "d.master.")[1] for each in (child, run)))
