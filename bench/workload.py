@@ -10,6 +10,7 @@ from ganforge.config import Config
 from ganforge.data.resident import ResidentBatches
 from ganforge.kernels.blocks import Kernels
 from ganforge.runtime.learner import TASKS
+from ganforge.runtime.ranks import ALONE, Ranks
 from ganforge.tasks.task import Task
 
 CLASSES = 2
@@ -36,11 +37,15 @@ def batches(settings: Config, device: str | torch.device) -> ResidentBatches:
     return ResidentBatches(images, settings.batch, settings.seed, labels)
 
 
-def task(settings: Config, device: str | torch.device, dtype: torch.dtype, kernels: Kernels) -> Task:
+def task(
+    settings: Config, device: str | torch.device, dtype: torch.dtype, kernels: Kernels, ranks: Ranks = ALONE
+) -> Task:
     data, counts = (
         batches(settings, device),
         [2] * CLASSES * bool(settings.conditional or settings.task == "classify"),
     )
-    made = TASKS[settings.task](settings, data, dtype, kernels, counts, data.images[: sum(counts)])
+    made = TASKS[settings.task](
+        settings, data, dtype, kernels, counts, data.images[: sum(counts)], ranks=ranks
+    )
     made.batches.prepare(0)
     return made

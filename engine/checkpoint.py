@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import zlib
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,7 +16,7 @@ from ganforge.files import write_atomic
 if TYPE_CHECKING:
     from torch import Tensor
 
-FORMAT = 4  # earlier formats lack some fields of the header and its settings, and mean their defaults
+FORMAT = 5  # earlier formats lack some fields of the header and its settings, and mean their defaults
 MODEL = "model."  # the prefix of the network that is run and exported
 GENERATOR = "generator."  # and of a classifier's generator
 
@@ -38,6 +39,7 @@ class Header:
     lowest: float | None = None  # the lowest score of any checkpoint so far
     held: tuple[str, ...] = ()  # names: a paired task's held-out images, or those that `labels` drew
     mean: tuple[float, ...] = ()  # of each channel of a paired task's targets, from 0 to 255
+    ranks: int = 1
 
     def identity(self) -> str:
         """Tells this model from others, and is the same in its ONNX file."""
@@ -55,10 +57,18 @@ class Header:
         return any(left is not None and left <= 0 for left in self.left())
 
 
+def _checksum(tensor: "Tensor") -> int:
+    import torch
+
+    return zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data)
+
+
 def write(path: Path, header: Header, tensors: "dict[str, Tensor]") -> None:
     from safetensors.torch import save
 
-    metadata = {"format_version": str(FORMAT), "header": json.dumps(asdict(header), default=str)}
+    text = json.dumps(asdict(header), default=str)
+    sums = {"": zlib.crc32(text.encode())} | {name: _checksum(tensor) for name, tensor in tensors.items()}
+    metadata = {"format_version": str(FORMAT), "header": text, "checksums": json.dumps(sums)}
     write_atomic(path, save(tensors, metadata))
 
 
@@ -67,8 +77,13 @@ def read(path: Path, prefix: str | None = "") -> "tuple[Header, dict[str, Tensor
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
-            if int(metadata["format_version"]) > FORMAT:
+            if (version := int(metadata["format_version"])) > FORMAT:
                 raise UserError(f"{path} was written by a newer ganforge; upgrade to open it")
+            sums = json.loads(metadata["checksums"]) if version >= 5 else {}
+            if sums and (
+                sums.pop("") != zlib.crc32(metadata["header"].encode()) or {*sums} != {*file.keys()}
+            ):
+                raise ValueError("its header fails its checksum")
             values = json.loads(metadata["header"])
             lists = {key: tuple(value) for key, value in values.items() if isinstance(value, list)}
             header = Header(**values | lists | {"config": Config().updated(values["config"])})
@@ -76,7 +91,10 @@ def read(path: Path, prefix: str | None = "") -> "tuple[Header, dict[str, Tensor
                 return header, {}
             names = (name for name in file.keys() if name.startswith(prefix))  # noqa: SIM118
             # Copied out of the memory map, so that training can delete the file on any platform.
-            return header, {name.removeprefix(prefix): file.get_tensor(name).clone() for name in names}
+            tensors = {name: file.get_tensor(name).clone() for name in names}
+            if sums and (wrong := [name for name, each in tensors.items() if _checksum(each) != sums[name]]):
+                raise ValueError(f"{wrong[0]} fails its checksum")
+            return header, {name.removeprefix(prefix): each for name, each in tensors.items()}
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
         raise UserError(
             f"{path} is damaged ({error}); restore it, or remove it to use an earlier one"

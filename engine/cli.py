@@ -13,6 +13,7 @@ from typer import Argument, Option
 import ganforge
 from ganforge.errors import UserError
 from ganforge.progress import Forgiving, say
+from ganforge.runtime.place import torchrun_place
 from ganforge.signals import stop_signals
 
 app = typer.Typer(
@@ -38,6 +39,7 @@ Epochs = Annotated[
 ]
 Minutes = Annotated[float | None, Option(metavar="M", help="Stop after this long, start-up included.")]
 Device = Annotated[str | None, Option(metavar="cpu|cuda", help="Where to compute.")]
+Gpus = Annotated[int | None, Option(metavar="N", help="Share each batch among N GPUs of this machine.")]
 Checkpoint = Annotated[str, Option(metavar="best|last|STEP", help="Which checkpoint of a run.")]
 Set = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting; may be repeated.")]
 
@@ -50,6 +52,8 @@ def _next(model: object, run: object = None, generator: bool = False) -> None:
     """How to use a run, or a file exported from that `run`."""
     from ganforge.run import Run
 
+    if not run and (place := torchrun_place()) and place[0]:
+        return  # under torchrun, only rank 0 speaks and only it need have the folder
     task, path = Run(str(run or model)).load("last", None)[0].config.task, shlex.quote(str(model))
     use = f"classify {path} IMAGES" if task == "classify" else f"{task} {path} PHOTOS --out DIR"
     drawn = task == "generate" or (task == "classify" and generator)
@@ -83,6 +87,7 @@ def train(
     epochs: Epochs = None,
     minutes: Minutes = None,
     device: Device = None,
+    gpus: Gpus = None,
     from_run: Annotated[str | None, Option("--from", metavar="RUN", help="Start from its weights.")] = None,
     labels: Annotated[int | None, Option(metavar="N", help="Keep N labels, and hide the rest.")] = None,
     unlabeled: Annotated[str | None, Option(metavar="DIR", help="More images for a classifier.")] = None,
@@ -93,7 +98,7 @@ def train(
         pairs, size=size, batch=batch, seed=seed, steps=steps, epochs=epochs, minutes=minutes,
         labels=labels, unlabeled=unlabeled,
     )  # fmt: skip
-    _next(ganforge.train(data, out, recipe=recipe, from_run=from_run, device=device, **settings))
+    _next(ganforge.train(data, out, recipe=recipe, from_run=from_run, device=device, gpus=gpus, **settings))
 
 
 @app.command()
@@ -104,11 +109,12 @@ def resume(
     minutes: Minutes = None,
     data: Annotated[str | None, Option(metavar="MOVED", help="Where the run's data is now.")] = None,
     device: Device = None,
+    gpus: Gpus = None,
     pairs: Set = None,
 ) -> None:
     """Continue a run exactly where it stopped."""
     settings = _settings(pairs, steps=steps, epochs=epochs, minutes=minutes)
-    _next(ganforge.resume(run, data=data, device=device, **settings))
+    _next(ganforge.resume(run, data=data, device=device, gpus=gpus, **settings))
 
 
 @app.command()

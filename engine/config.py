@@ -134,11 +134,13 @@ class Config(DataSettings):
         more = ("white_level",) * (self.task != "generate") + ("pairs",) * self.paired
         return {key: getattr(self, key) for key in (*FITTING, *more)}
 
-    def passes(self) -> int:
-        wanted = self.accumulate
-        return min(
-            -(-self.batch * math.prod(self.size) // PASS_PIXELS) if wanted == "auto" else wanted, self.batch
-        )
+    def batch_keys(self) -> tuple[str, ...]:
+        return ("batch", "labelled_batch") if self.task == "classify" else ("batch",)
+
+    def passes(self, ranks: int = 1) -> int:
+        """That a rank's part of the batch is split into."""
+        wanted, batch = self.accumulate, self.batch // ranks
+        return min(-(-batch * math.prod(self.size) // PASS_PIXELS) if wanted == "auto" else wanted, batch)
 
     def updated(self, values: Mapping[str, Any]) -> Self:
         """With `values` checked and laid on top. A new budget replaces the old one, whatever its unit."""

@@ -27,6 +27,8 @@ from ganforge.run import Run
 from ganforge.runtime.learner import Learner, copied
 from ganforge.tasks.classify import Classify
 
+GRID_GROWTH = 1.03  # of the step, from one grid to the next, or a long run would fill the disk with them
+
 
 class Diverged(Exception):
     """Names what is no longer finite."""
@@ -48,6 +50,7 @@ class Records:
         self.has_best = bool(run.saved()) and run.load(self.best, None)[0].best
         self.lowest = header.lowest if self.has_best else None
         self.interim: set[int] = set()  # checkpoints that were written only for being the best
+        self.drawn = max(run.grids(), default=0)  # the step of the latest grid
         self.alert: str | None = None
         self.cost = 0.0  # seconds, of the latest review
         self.board: Board | None = None
@@ -77,10 +80,10 @@ class Records:
         self.cost = self.now() - began
         self.run.write_config(header.config)
         self.board = Board(self.run.path / "tensorboard", header.step) if header.config.tensorboard else None
-        if not self.run.metrics_file.exists():
+        if not self.run.rows():
             self.log(header, {})
 
-    def log(self, header: Header, values: dict[str, float]) -> None:
+    def log(self, header: Header, values: dict[str, Any]) -> None:
         row = {
             "step": header.step,
             "images": header.step * header.config.batch,
@@ -90,7 +93,7 @@ class Records:
         if self.board:
             self.board.log(row | values)
 
-    def review(self, header: Header, values: dict[str, float], save: bool) -> None:
+    def review(self, header: Header, values: dict[str, Any], save: bool, last: bool = False) -> None:
         """Score and draw the model. It is saved if asked, or if it is the best and checkpoints go by time."""
         monitor, began = self.monitor, self.now()
         model = as_model(net := self.learner.model(), header, self.learner.device)
@@ -100,7 +103,9 @@ class Records:
         if save or (best and not header.config.checkpoint_every_steps):
             self.lowest = score.distance if self.lowest is None else min(self.lowest, score.distance)
             self._save(header, net, best, interim=not save)
-        self.draw(header, model)
+        every = header.config.grid_every_steps
+        if last or header.step >= GRID_GROWTH * self.drawn or (every and header.step % every == 0):
+            self.draw(header, model)
         known, self.alert = self.alert, ranking.collapse(score, self.lowest, self.best, header.finished())
         if self.alert and (not known or header.finished()):
             say(f"Warning: {self.alert}")
@@ -127,6 +132,7 @@ class Records:
         count = min(count, max(1, GRID_PIXELS // math.prod(model.size)))
         grid = sheet(model.sample(count)) if isinstance(model, Model) else self.monitor.grid(model, count)
         self.run.write_grid(model.step, png(grid))
+        self.drawn = model.step
         if self.board:
             self.board.draw(model.step, grid)
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from filelock import FileLock, Timeout
 
@@ -71,6 +71,11 @@ class Run:
         """The checkpoints by step, oldest first."""
         return _by_step(self.checkpoints, "safetensors")
 
+    def kept(self) -> str:
+        """For the message of a training that has failed."""
+        saved = self.saved()
+        return f"The checkpoint of step {max(saved):,} is kept." if saved else "Nothing was saved."
+
     def grids(self) -> dict[int, Path]:
         return _by_step(self.samples, "png")
 
@@ -119,7 +124,7 @@ class Run:
     def write_config(self, config: Config) -> None:
         write_atomic(self.config_file, config.to_toml().encode())
 
-    def log(self, row: dict[str, float]) -> None:
+    def log(self, row: dict[str, Any]) -> None:
         with self.metrics_file.open("a", encoding="utf-8") as file:
             file.write(json.dumps(row) + "\n")
 

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -54,13 +55,16 @@ class Trainer:
                         self.loop(records, stop, show)
                 except Diverged as what:
                     cure = "Train again with a lower lr_g and lr_d, or resume with --set precision=fp32."
-                    fault = f"the {what} are not finite at step {self.header.step:,}. {self.kept()} {cure}"
+                    fault = (
+                        f"the {what} are not finite at step {self.header.step:,}. {self.run.kept()} {cure}"
+                    )
                     records.page(self.header, "Stopped", f"Training diverged: {fault}")
                     raise UserError(f"training diverged: {fault}") from None
                 verb = "Stopped" if stop else "Finished"
                 records.page(self.header, verb)
+                self.learner.ranks.exchange(None)  # the others may go
             except OSError as error:
-                raise UserError(f"training in {self.run.path} stopped: {error}. {self.kept()}") from None
+                raise UserError(f"training in {self.run.path} stopped: {error}. {self.run.kept()}") from None
             step, best = self.header.step, records.best
             say(f"{verb} at step {step:,} after {clock(self.now())}; the best is step {best:,}")
             say(f"Saved in {self.run.path}; see {self.run.report_file}")
@@ -73,11 +77,13 @@ class Trainer:
         bursts: deque[tuple[int, float]] = deque(maxlen=20)  # the steps and seconds of the latest
         burst, done = 1, self.header.finished()
         review_due = self.now() + max(REVIEW_SECONDS, records.cost / REVIEW_SHARE)
+        if done:
+            self.dismiss(stop)
         while not done:
             steps_left, _ = self.header.left()
             stops = (period - self.header.step % period for period in (every, grids) if period)
             burst = min(burst, steps_left or burst, *stops)
-            bursts.append((burst, self.advance(burst)))
+            bursts.append((burst, self.advance(burst, stop)))
             pace = sum(seconds for _, seconds in bursts) / sum(steps for steps, _ in bursts)
             burst = max(1, int(BURST_SECONDS / pace))
             show(*self.status(pace))
@@ -86,7 +92,8 @@ class Trainer:
             done = self.header.finished() or bool(stop)
             due = step % every == 0 if every else now - self.saved_at >= 60 * config.checkpoint_every_minutes
             if done or due or now >= review_due:
-                records.review(self.header, self.metrics, save=done or due)
+                hashes = self.dismiss(stop) if done else {}
+                records.review(self.header, self.metrics | hashes, save=done or due, last=done)
                 self.saved_at = self.now() if due else self.saved_at
                 review_due = self.now() + max(
                     REVIEW_SECONDS, records.cost / REVIEW_SHARE, now * REVIEW_GROWTH
@@ -101,18 +108,22 @@ class Trainer:
                 records.page(self.header, "Training")
                 self.page_due = self.now() + max(PAGE_SECONDS, (self.now() - began) / PAGE_SHARE)
 
-    def advance(self, steps: int) -> float:
+    def advance(self, steps: int, stop: list[int]) -> float:
         """Run `steps` steps, wait for them once, and return the seconds that they took."""
         began = time.perf_counter()
-        for _ in range(steps):
-            self.learner.step()
-        self.metrics = self.learner.metrics()
+        self.metrics = self.learner.run(self.learner.ranks.order(steps, stop))
         seconds = time.perf_counter() - began
         self.header = replace(self.header, step=self.learner.steps, seconds=self.now())
         if not all(map(math.isfinite, self.metrics.values())):
             raise Diverged("losses")
         self.metrics["images_per_second"] = round(steps * self.header.config.batch / seconds, 1)
         return seconds
+
+    def dismiss(self, stop: list[int]) -> dict[str, Any]:
+        """Tells the other ranks that no step follows. Returns what that adds to the last row."""
+        ranks = self.learner.ranks
+        ranks.order(0, stop)
+        return {"weight_hashes": self.learner.weight_hashes()} if ranks.joined else {}
 
     def status(self, pace: float) -> tuple[float, str]:
         header, metrics = self.header, self.metrics
@@ -123,7 +134,3 @@ class Trainer:
             f"{clock(left if steps_left is None else left * pace)} left  "
             f"D {metrics['loss_d']:.2f}  G {metrics['loss_g']:.2f}"
         )
-
-    def kept(self) -> str:
-        saved = self.run.saved()
-        return f"The checkpoint of step {max(saved):,} is kept." if saved else "Nothing was saved."

@@ -1,10 +1,10 @@
-"""`train` and `resume`: from settings, data and a run folder to a running trainer."""
+"""`train` and `resume`: what rank 0 decides, from settings, data and a run folder."""
 
 import os
 import time
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,7 @@ from ganforge.checkpoint import Header
 from ganforge.config import PLAN, RESUMABLE, Config
 from ganforge.errors import UserError
 from ganforge.files import unused
-from ganforge.progress import clock, say
+from ganforge.progress import say
 from ganforge.run import Run
 from ganforge.transfer import Parent
 
@@ -26,8 +26,7 @@ if TYPE_CHECKING:
 
     from ganforge.data.dataset import Dataset
     from ganforge.data.sources import Data
-    from ganforge.nets.own import Own
-    from ganforge.runtime.learner import Learner
+    from ganforge.runtime.ranks import Ranks
 
 DEFAULT_RECIPE = "dcgan"
 RESOLVED = ("size", "channels", "input_channels", "background")  # by opening the data
@@ -35,105 +34,145 @@ PRETRAINED = {"aid": "d.buffer.aid.", "encoder": "{net}.buffer.encoder."}  # set
 
 
 def train(
-    data: Any,
-    out: str | Path | None = None,
-    *,
-    recipe: str | Path = DEFAULT_RECIPE,
-    from_run: str | Path | None = None,
-    device: str | None = None,
-    generator: "nn.Module | None" = None,
-    discriminator: "nn.Module | None" = None,
-    **settings: Any,
-) -> Path:
+    data: Any, out: str | Path | None = None, *, recipe: str | Path = DEFAULT_RECIPE,
+    from_run: str | Path | None = None, device: str | None = None, gpus: int | None = None,
+    generator: "nn.Module | None" = None, discriminator: "nn.Module | None" = None, **settings: Any,
+) -> Path:  # fmt: skip
     """Train on a folder, a named set or an array of images, and return the new run folder.
 
     Any setting may be given as a keyword: `train("photos", size=32, minutes=5)`.
-    `from_run` is a run whose best weights this one starts from.
+    `from_run` is a run whose best weights this one starts from. `gpus` of this machine share each batch.
     A `generator` and a `discriminator` of your own replace the recipe's, and end with the trained weights.
     """
     zero = time.monotonic()
     configs = {kind: config.updated(_located(settings)) for kind, config in recipe_files.read(recipe).items()}
     for each in configs.values():
         compatibility.check(each)
-    source, parent = source_of(data), Parent(from_run) if from_run else None
-    run = Run(out or unused(Path("runs"), f"{Path(source or 'arrays').stem}-{Path(recipe).stem}"))
-    with run.created():
-        chosen = device_of(device)
-        config = configs["cuda" if chosen.type == "cuda" else "cpu"]
-        if parent:
-            compatibility.check(config := parent.networks(config, settings))
-            say(f"Starting from the networks and weights of {parent.run.path}, step {parent.header.step:,}")
-        own = _own(generator, discriminator, config, settings, new=not parent)
-        config = own.config if own else config
-        config, given = (config, {}) if parent else _pretrained(config, settings)
-        with closing(_open(data, config, chosen, run)) as dataset:
-            config = replace(config, **{key: getattr(dataset, key) for key in RESOLVED})
-            if config.conditional == "auto":
-                config = replace(config, conditional=bool(dataset.classes))
-            header = Header(config, str(recipe), source, dataset.fingerprint, dataset.count, device == "cpu")
-            mean = dataset.mean() if config.paired else ()
-            header = replace(header, classes=_classes(config, dataset), mean=mean)
-            learner, header = _learner(run, header, dataset, zero, own, given)
+    from ganforge import job as jobs
+
+    with _ranks(gpus, device, generator) as ranks:
+        if ranks.rank:
+            return jobs.follow(ranks, data, generator, discriminator)
+        source, parent = source_of(data), Parent(from_run) if from_run else None
+        run = Run(out or unused(Path("runs"), f"{Path(source or 'arrays').stem}-{Path(recipe).stem}"))
+        with run.created():
+            config = configs[kind := device_of(device).type]
+            if recipe in recipe_files.built_in():  # its batches are those of one device
+                unset = (key for key in config.batch_keys() if settings.get(key) is None)
+                config = config.updated({key: ranks.size * getattr(config, key) for key in unset})
             if parent:
-                learner.check(parent.state)
-                learner.load(parent.weights(learner.state(), header.classes))
-            _fit(run, header, learner, dataset, zero)
+                compatibility.check(config := parent.networks(config, settings))
+                step = parent.header.step
+                say(f"Starting from the networks and weights of {parent.run.path}, step {step:,}")
+            own = jobs.own_networks(generator, discriminator, config, settings, new=not parent)
+            config = own.config if own else config
+            config, given = (config, {}) if parent else _pretrained(config, settings)
+            with jobs.led(job := jobs.Job(run.path, readable(data), config, kind, given), ranks) as dataset:
+                header = _first_header(config, str(recipe), source, dataset, device == "cpu", ranks.size)
+                learner, header = jobs.learner_for(job, header, dataset, ranks, own, zero)
+                if parent:
+                    learner.check(parent.state)
+                    learner.load(parent.weights(learner.state(), header.classes))
+                jobs.lead(run, header, learner, dataset, zero)
     return run.path
 
 
 def resume(
-    run: str | Path, *, data: Any = None, device: str | None = None, generator: "nn.Module | None" = None,
-    discriminator: "nn.Module | None" = None, **settings: Any,
+    run: str | Path, *, data: Any = None, device: str | None = None, gpus: int | None = None,
+    generator: "nn.Module | None" = None, discriminator: "nn.Module | None" = None, **settings: Any,
 ) -> Path:  # fmt: skip
     """Continue a run exactly. `steps` and `epochs` are its new total; `minutes` are extra time.
 
     Arrays of images and networks of your own are not stored, so give them again.
     """
-    began = time.monotonic()
-    folder = Run(run)
-    folder.step_of("last")  # a lock file is left only in what is known to be a run
-    with folder.locked():
-        header, state = folder.load()
-        stored = (
-            recipe_files.read(folder.config_file)["cpu"] if folder.config_file.exists() else header.config
-        )
-        unset = (key for key in RESOLVED if getattr(stored, key) == "auto")  # as in an earlier format
-        config = stored.updated({key: getattr(header.config, key) for key in unset} | _located(settings))
-        if settings.get("minutes") is not None:
-            config = replace(config, minutes=(config.minutes or 0) + header.seconds / 60)
-        changes = config.changes(header.config)
-        for key in changes.keys() - RESUMABLE:
-            raise UserError(
-                f"{key} cannot change under resume, by --set or in config.toml: this run has "
-                f"{key} = {getattr(header.config, key)}. Put that back, or train a new run"
+    began, folder = time.monotonic(), Run(run)
+    from ganforge import job as jobs
+
+    if gpus and not device and folder.saved() and folder.load("last", None)[0].cpu_only:
+        device = "cpu"
+    with _ranks(gpus, device, generator) as ranks:
+        if ranks.rank:
+            return jobs.follow(ranks, data, generator, discriminator)
+        folder.step_of("last")  # a lock file is left only in what is known to be a run
+        with folder.locked():
+            header, state = folder.load()
+            config = (header := _with_settings(folder, header, settings)).config
+            if header.finished():
+                cure = "raise --steps or add --minutes"
+                say(f"{folder.path} has used its budget, at step {header.step:,}; {cure}")
+                return ranks.shared(folder.path)
+            if header.ranks != ranks.size:  # rank 0's share of the images is what its scores are taken on
+                say(f"The number of ranks was {header.ranks}, and is now {ranks.size}; the batch stays")
+                header = replace(header, ranks=ranks.size, plan=None, lowest=None)
+            own = jobs.own_networks(
+                generator, discriminator, config, dict.fromkeys(RESOLVED, True), new=False
             )
-        header = replace(header, config=config, plan=None if changes.keys() & PLAN else header.plan)
-        if header.finished():
-            say(f"{folder.path} has used its budget, at step {header.step:,}; raise --steps or add --minutes")
-            return folder.path
-        own = _own(generator, discriminator, config, {"size": True, "channels": True}, new=False)
-        device = device or ("cpu" if header.cpu_only else None)
-        header = replace(
-            header, cpu_only=device == "cpu", data=header.data if data is None else source_of(data)
-        )
-        data = _stored_source(header) if data is None else data
-        with closing(_open(data, config, device_of(device), folder)) as dataset:
-            if odd := sorted({*header.classes} ^ {*_classes(config, dataset)}):
-                raise UserError(
-                    f"the class {odd[0]!r} is in only one of the run and its data; put the data back, "
-                    f"or train a new run with --from {folder.path}"
-                )
-            if dataset.fingerprint != header.fingerprint:
-                say(f"Warning: the data changed ({header.count:,} images then, {dataset.count:,} now)")
-                header = replace(header, lowest=None)  # scores on other data do not compare
-            header = replace(header, fingerprint=dataset.fingerprint, count=dataset.count)
-            learner, header = _learner(folder, header, dataset, zero := began - header.seconds, own)
-            learner.check(state)
-            learner.load(state)
-            state.clear()  # it would otherwise stay in memory for the whole run
-            folder.rewind(header.step)
-            _fit(folder, header, learner, dataset, zero)
+            device = device or ("cpu" if header.cpu_only else None)
+            source = header.data if data is None else source_of(data)
+            header = replace(header, cpu_only=device == "cpu", data=source)
+            data = _stored_source(header) if data is None else readable(data)
+            with jobs.led(
+                job := jobs.Job(folder.path, data, config, device_of(device).type), ranks
+            ) as dataset:
+                header, zero = _on_data(folder, header, dataset), began - header.seconds
+                learner, header = jobs.learner_for(job, header, dataset, ranks, own, zero)
+                learner.check(state)
+                learner.load(state)
+                state.clear()  # it would otherwise stay in memory for the whole run
+                folder.rewind(header.step)
+                jobs.lead(folder, header, learner, dataset, zero)
     return folder.path
+
+
+@contextmanager
+def _ranks(gpus: int | None, device: str | None, generator: object) -> Iterator["Ranks"]:
+    from ganforge.runtime.launch import ranks_for
+
+    if generator is not None and gpus not in (None, 1):
+        raise UserError(
+            "gpus= cannot hand your own networks to other processes; run the script with torchrun"
+        )
+    with ranks_for(gpus, device) as ranks:
+        yield ranks
+
+
+def _first_header(
+    config: Config, recipe: str, source: str | None, dataset: "Dataset", cpu_only: bool, ranks: int
+) -> Header:
+    config = replace(config, **{key: getattr(dataset, key) for key in RESOLVED})
+    if config.conditional == "auto":
+        config = replace(config, conditional=bool(dataset.classes))
+    header = Header(config, recipe, source, dataset.fingerprint, dataset.count, cpu_only, ranks=ranks)
+    return replace(header, classes=_classes(config, dataset), mean=dataset.mean() if config.paired else ())
+
+
+def _with_settings(run: Run, header: Header, settings: dict[str, Any]) -> Header:
+    """Those of its `config.toml`, and then these."""
+    stored = recipe_files.read(run.config_file)["cpu"] if run.config_file.exists() else header.config
+    unset = (key for key in RESOLVED if getattr(stored, key) == "auto")  # as in an earlier format
+    config = stored.updated({key: getattr(header.config, key) for key in unset} | _located(settings))
+    if settings.get("minutes") is not None:
+        config = replace(config, minutes=(config.minutes or 0) + header.seconds / 60)
+    changes = config.changes(header.config)
+    for key in changes.keys() - RESUMABLE:
+        raise UserError(
+            f"{key} cannot change under resume, by --set or in config.toml: this run has "
+            f"{key} = {getattr(header.config, key)}. Put that back, or train a new run"
+        )
+    return replace(header, config=config, plan=None if changes.keys() & PLAN else header.plan)
+
+
+def _on_data(run: Run, header: Header, dataset: "Dataset") -> Header:
+    """As that is now."""
+    if odd := sorted({*header.classes} ^ {*_classes(header.config, dataset)}):
+        raise UserError(
+            f"the class {odd[0]!r} is in only one of the run and its data; put the data back, "
+            f"or train a new run with --from {run.path}"
+        )
+    if dataset.fingerprint != header.fingerprint:
+        say(f"Warning: the data changed ({header.count:,} images then, {dataset.count:,} now)")
+        header = replace(header, lowest=None)  # scores on other data do not compare
+    return replace(header, fingerprint=dataset.fingerprint, count=dataset.count)
 
 
 def readable(data: Any) -> "Data":
@@ -171,17 +210,6 @@ def device_of(name: str | None) -> "torch.device":
     return choose_device(name)
 
 
-def _own(g: object, d: object, config: Config, asked: dict[str, Any], new: bool) -> "Own | None":
-    given = g is not None or d is not None
-    if config.network == "own" and not given:
-        raise UserError("network=own means your own networks: in Python, give generator= and discriminator=")
-    if given and not new and config.network != "own":
-        raise UserError("that run trained built-in networks; leave generator= and discriminator= out")
-    from ganforge.nets.own import Own
-
-    return Own(g, d, config, asked) if given else None
-
-
 def _pretrained(config: Config, asked: dict[str, Any]) -> "tuple[Config, dict[str, torch.Tensor]]":
     """The pretrained part of a new run's state. A recipe trains without one that cannot be downloaded."""
     from ganforge.nets.pretrained import pretrained
@@ -204,14 +232,6 @@ def _pretrained(config: Config, asked: dict[str, Any]) -> "tuple[Config, dict[st
     return config, given
 
 
-def _open(data: Any, config: Config, device: "torch.device", run: Run) -> "Dataset":
-    from ganforge.data.dataset import open_dataset
-
-    if config.tensorboard and not find_spec("tensorboard"):
-        raise UserError("tensorboard=true needs TensorBoard: pip install tensorboard")
-    return open_dataset(readable(data), config, device=device, exclude=(run.path,), say=say)
-
-
 def _classes(config: Config, dataset: "Dataset") -> tuple[str, ...]:
     if config.conditional and (loose := dataset.count - sum(dataset.counts)):
         raise UserError(
@@ -220,48 +240,3 @@ def _classes(config: Config, dataset: "Dataset") -> tuple[str, ...]:
             "--set exclude=PATTERN, or train a new run with --set conditional=false"
         )
     return dataset.classes if config.conditional or config.task == "classify" else ()
-
-
-def _learner(
-    run: Run,
-    header: Header,
-    dataset: "Dataset",
-    zero: float,
-    own: "Own | None",
-    given: "dict[str, torch.Tensor] | None" = None,
-) -> "tuple[Learner, Header]":
-    """And the header, with what was decided in making it."""
-    from ganforge.runtime.learner import Learner
-    from ganforge.runtime.plan import Plan
-
-    config = header.config
-    steps_left, seconds_left = replace(header, seconds=time.monotonic() - zero).left()
-    if seconds_left is not None and seconds_left <= 0:
-        say("Warning: start-up has used all the time given; add more with `ganforge resume --minutes`")
-    budget = f"{steps_left:,} steps" if seconds_left is None else clock(seconds_left)
-    say(
-        f"Training {header.recipe} in {run.path} for {budget} from step {header.step:,}: {header.count:,} "
-        f"images of {'x'.join(map(str, (*dataset.size, dataset.channels)))}, batch {config.batch}"
-        + f" in {config.passes()} passes"
-        * (config.passes() > 1)
-    )
-    batches = dataset.batches(config.batch, config.seed)
-    stored = Plan.from_json(header.plan) if header.plan else None
-    examples, counts, held = None, dataset.counts if header.classes else [], list(dataset.held)
-    if config.task == "classify":
-        examples, counts, names = dataset.labelled(config.labels, config.seed, header.held)
-        held = names if config.labels else []
-        say(f"Labels: {len(names):,}, for {len(counts):,} classes. All images also count as unlabelled")
-    learner = Learner(
-        config, batches, counts, stored=stored, steps_left=steps_left, seconds_left=seconds_left, say=say,
-        given=given, examples=examples, own=own,
-    )  # fmt: skip
-    say("\n".join(learner.plan.describe()))
-    return learner, replace(header, plan=learner.plan.to_json(), held=tuple(held))
-
-
-def _fit(run: Run, header: Header, learner: "Learner", dataset: "Dataset", zero: float) -> None:
-    from ganforge.trainer import Trainer
-
-    Trainer(run, header, learner, zero, list(dataset.held.values())).train()
-    learner.hand_back()

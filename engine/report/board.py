@@ -13,7 +13,7 @@ class Board:
         self.writer = SummaryWriter(str(folder), purge_step=step + 1 if step else None, flush_secs=10)
 
     def log(self, row: dict[str, float]) -> None:
-        for name in row.keys() - {"step"}:
+        for name in row.keys() - {"step", "weight_hashes"}:
             self.writer.add_scalar(name, row[name], row["step"])
 
     def draw(self, step: int, grid: np.ndarray) -> None:

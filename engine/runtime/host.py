@@ -30,3 +30,8 @@ def seeded(device: torch.device, seed: int) -> Iterator[None]:
     finally:
         for generator, state in states.items():
             generator.set_state(state)
+
+
+def out_of_memory(error: BaseException) -> bool:
+    """On a CPU, PyTorch says so only in words."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)

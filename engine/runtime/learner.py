@@ -1,6 +1,7 @@
 """A task made ready to run: planned, raced, compiled, captured and checked."""
 
 import contextlib
+import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -24,8 +25,9 @@ from ganforge.tasks.translate import Translate
 
 from .capture import compile_step
 from .checks import cached_race, probe, verify
-from .host import keep_freed_memory, seeded
-from .plan import DTYPES, Plan, choose_plan, hardware
+from .host import keep_freed_memory, out_of_memory, seeded
+from .plan import DTYPES, Plan, choose_plan, common, hardware
+from .ranks import ALONE, Ranks
 
 TASKS: dict[str, Callable[..., Task]] = {
     "classify": Classify,
@@ -50,11 +52,13 @@ class Learner:
         self, config: Config, batches: Batches, counts: Sequence[int] = (), *, stored: Plan | None = None,
         steps_left: int | None = None, seconds_left: float | None = None, say: Callable[[str], None],
         given: dict[str, Tensor] | None = None, examples: Tensor | None = None, own: Own | None = None,
+        ranks: Ranks = ALONE,
     ) -> None:  # fmt: skip
         self.counts, self.own, self._given, self._examples = counts, own, given or {}, examples
         self.config, self.batches, self.device, self.steps = config, batches, batches.images.device, 0
         reuse = stored is not None and stored.hardware == hardware(self.device)
-        self.plan = stored if stored and reuse else choose_plan(config, self.device, steps_left, seconds_left)
+        self.ranks, situation = ranks, (self.device, steps_left, seconds_left, ranks.local_size)
+        self.plan = stored if stored and reuse else choose_plan(config, *situation)
         if own:
             self.plan = self._allowed_by(own)
         torch.set_num_threads(self.plan.threads)
@@ -64,16 +68,52 @@ class Learner:
         while True:
             try:
                 self._prepare(say)
-                self._given = {}
-                return
-            except UserError:  # from the data
-                raise
-            except torch.OutOfMemoryError:
-                split = f"--set accumulate={2 * config.passes()}, or " * (config.task != "classify")
-                cure = f"train with {split}a lower --batch or --size"
-                raise UserError(f"the device ran out of memory: {cure}") from None
+                break
             except Exception as fault:
+                if isinstance(fault, UserError) or out_of_memory(fault):  # no other plan would mend these
+                    raise
                 self.plan = self._retreat(fault)
+        tried, self.plan = self.plan, common(ranks.exchange(self.plan), self.plan)
+        if replace(tried, notes=()) != replace(self.plan, notes=()):
+            self._prepare(say)
+        self._given = {}
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """Inside, every rank starts from rank 0's state, and each step averages their gradients."""
+        if not self.ranks.joined:
+            yield
+            return
+        self.load(start := self.ranks.shared({} if self.ranks.rank else self.state()))
+        with self.ranks.watched(), self.ranks.linked(self.device):
+            try:
+                if self.plan.graph:
+                    self._capture_together(start)
+                start.clear()
+                yield
+            finally:
+                self._runs.clear()  # NCCL cannot shut down while a graph holds its calls
+
+    def _capture_together(self, start: dict[str, Tensor]) -> None:
+        """The graphs were tried out alone. Now they are recorded with the all-reduce, and checked again."""
+        self._runs.clear()
+        self.batches.prepare(self.steps)
+        try:
+            with self._backend(), self._own_randomness():
+                for variant, run in self._recorded.items():
+                    self._runs[variant], found = capture(run, rng=self.rng).replay, []
+                    for each in (self._runs[variant], run):
+                        self.load(start)
+                        with self._own_randomness():
+                            found.append(probe(self.task, each))
+                    verify(*found)
+        except RuntimeError as fault:
+            if out_of_memory(fault):
+                raise
+            raise UserError(
+                f"capturing the all-reduce failed ({first_line(fault)}); --set graph=false"
+            ) from fault
+        self.load(start)
 
     def _allowed_by(self, own: Own) -> Plan:
         plan, notes = self.plan, own.notes
@@ -90,7 +130,7 @@ class Learner:
         task = self.task = self._task(plan.kernels)
         steps = {variant: partial(task.step, *variant) for variant in task.variants()}
         self._runs = {variant: self._drawing(task, step) for variant, step in steps.items()}
-        self._recorded = []  # a graph calls its compiled kernels, so they must live on
+        self._recorded: dict[Variant, Callable[[], None]] = {}  # a graph's compiled kernels must live on
         if not (cuda or plan.compile):
             return
         start = self.state()
@@ -106,7 +146,7 @@ class Learner:
                 for variant, step in steps.items():
                     self.load(start)
                     run = self._drawing(task, compile_step(step) if plan.compile else step)
-                    self._recorded.append(run)
+                    self._recorded[variant] = run
                     self._runs[variant] = capture(run, rng=self.rng).replay if plan.graph else run
                     self.load(start)
                     with self._own_randomness():
@@ -117,7 +157,7 @@ class Learner:
     def _task(self, kernels: Kernels) -> Task:
         kind, dtype = TASKS[self.config.task], DTYPES[self.plan.precision]
         nets = self.own.nets if self.own else BUILT_IN
-        task = kind(self.config, self.batches, dtype, kernels, self.counts, self._examples, nets)
+        task = kind(self.config, self.batches, dtype, kernels, self.counts, self._examples, nets, self.ranks)
         for name, tensor in task.tensors().items():
             if name in self._given:
                 tensor.copy_(self._given[name])
@@ -188,7 +228,7 @@ class Learner:
     def _own_randomness(self) -> contextlib.AbstractContextManager[object]:
         """A user's layers draw from PyTorch's generator. Seeded by the step, they too resume exactly."""
         return (
-            seeded(self.device, hash((self.config.seed, self.steps)))
+            seeded(self.device, hash((self.config.seed, self.steps, self.ranks.rank)))
             if self.own
             else contextlib.nullcontext()
         )
@@ -201,8 +241,18 @@ class Learner:
         self.steps += 1
 
     def metrics(self) -> dict[str, float]:
-        """Of the latest step, which this waits for."""
-        return dict(zip(METRICS, self.task.metrics.tolist(), strict=True))
+        """Of the latest step, which this waits for: means over the ranks."""
+        return dict(zip(METRICS, self.ranks.mean(self.task.metrics).tolist(), strict=True))
+
+    def run(self, steps: int) -> dict[str, float]:
+        for _ in range(steps):
+            self.step()
+        return self.metrics()
+
+    def weight_hashes(self) -> list[str]:
+        """Each rank's, of both networks."""
+        weights = b"".join(each.flat[0].cpu().numpy().tobytes() for each in self.task.optimizers.values())
+        return self.ranks.exchange(hashlib.sha256(weights).hexdigest()[:16])
 
     def state(self) -> dict[str, Tensor]:
         """A copy of all training state, on the CPU."""

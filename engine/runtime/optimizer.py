@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from ganforge.kernels.adam import adam, starts, views
 
+from .ranks import averaged
+
 ROWS = ("master", "m", "v", "average")
 AVERAGE_RAMP = 0.05  # the average's half-life is at most this share of the run so far
 SCALE_START, SCALE_GROWTH_STEPS = 2.0**16, 2000  # fp16 loss scaling, as in torch.amp.GradScaler
@@ -18,14 +20,15 @@ class Optimizer:
     """Takes over a network: its filters become working copies in `dtype`, so no pass has to cast them.
 
     With no second beta it is SGD. `clip` bounds every weight, and `cap` the gradient's norm.
+    If `joined`, each update first averages the gradients over the ranks.
     """
 
     def __init__(
         self, net: nn.Module, lr: float, betas: tuple[float, float | None], dtype: torch.dtype, triton: bool,
-        half_life_steps: float = 0, clip: float = 0.0, cap: float = 0.0,
+        half_life_steps: float = 0, clip: float = 0.0, cap: float = 0.0, joined: bool = False,
     ) -> None:  # fmt: skip
         self.net, self.betas, self.triton, self.half_life_steps = net, betas, triton, half_life_steps
-        self.clip, self.cap, self.grads = clip, cap, list[Tensor]()
+        self.clip, self.cap, self.joined, self.grads = clip, cap, joined, list[Tensor]()
         self.weights: list[Tensor] = list(net.parameters())
         device = self.weights[0].device
         self.flat = torch.zeros(4 if half_life_steps else 3, starts(self.weights)[-1], device=device)
@@ -51,7 +54,7 @@ class Optimizer:
 
     @torch.no_grad()
     def update(self) -> None:
-        grads, self.grads = self.grads, []
+        grads, self.grads = averaged(self.grads, self.weights) if self.joined else self.grads, []
         updates, rate = self.scalars["updates"], None
         divisor = self._rescale(grads) if "scale" in self.scalars else None
         updates += 1 if divisor is None else divisor != 0

@@ -4,13 +4,13 @@ import json
 import os
 import platform
 import shutil
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Self
 
 import torch
 
 from ganforge.config import Config
-from ganforge.data.limits import cpu_count
+from ganforge.data.limits import core_count, cpu_count
 from ganforge.errors import UserError
 from ganforge.kernels.blocks import Kernels
 from ganforge.kernels.dialect import INSTALLED, INTERPRETED, triton
@@ -58,13 +58,18 @@ class Plan:
         return [*lines, *self.notes]
 
 
-def choose_device(name: str | None) -> torch.device:
+def choose_device(name: str | None, local_rank: int | None = None) -> torch.device:
+    """A rank takes the GPU of its number."""
     if name not in (None, "cpu", "cuda"):
         raise UserError(f"unknown device {name!r}: use cpu or cuda")
     if name == "cuda" and not torch.cuda.is_available():
         raise UserError("no CUDA device is available: use --device cpu, or run `ganforge doctor` to see why")
     if name == "cpu" or not torch.cuda.is_available():
         return torch.device("cpu")
+    if local_rank is not None:
+        if local_rank >= (found := torch.cuda.device_count()):
+            raise UserError(f"this machine has more ranks than its {found} GPUs; lower --nproc-per-node")
+        torch.cuda.set_device(local_rank)
     return torch.device("cuda", torch.cuda.current_device())
 
 
@@ -111,8 +116,13 @@ def compile_obstacle(device: torch.device) -> str | None:
     return missing_compiler("CC", "gcc", "clang") if INSTALLED else "Triton is not installed"
 
 
-def choose_plan(config: Config, device: torch.device, steps: int | None, seconds: float | None) -> Plan:
-    """By fixed rules; the race fills in the verdicts later. A path asked for by name must be available."""
+def choose_plan(
+    config: Config, device: torch.device, steps: int | None, seconds: float | None, sharers: int = 1
+) -> Plan:
+    """By fixed rules; the race fills in the verdicts later. A path asked for by name must be available.
+
+    `sharers` is the number of ranks on this machine.
+    """
     cuda, notes = device.type == "cuda", []
     precision = native_precision(device) if config.precision == "auto" else config.precision
 
@@ -132,8 +142,22 @@ def choose_plan(config: Config, device: torch.device, steps: int | None, seconds
     atomic = cuda and config.deterministic and config.aid != "none"  # as Inductor pools the aid's gradient
     why_not = "with an aid it is not deterministic" if atomic else compile_obstacle(device)
     compiled = available("compile=true", config.compile is True, wanted, why_not)
-    threads = config.threads or usable_cores()
+    threads = config.threads or (
+        usable_cores() if sharers == 1 else max(1, min(usable_cores(), core_count() // sharers))
+    )
     kernels: Kernels = "triton" if fused else "torch" if cuda or config.kernels == "torch" else "cpu"
     return Plan(
         hardware(device), precision, kernels, compiled, cuda and config.graph, threads, notes=tuple(notes)
     )
+
+
+def common(plans: list[Plan], own: Plan) -> Plan:
+    """`own`, less what any rank cannot do: all must run the same step."""
+    if len(precisions := {plan.precision for plan in plans}) > 1:
+        raise UserError(
+            f"the ranks' hardware suits {' and '.join(sorted(precisions))}; choose with --set precision="
+        )
+    if any(plan.kernels != own.kernels for plan in plans):
+        own = replace(own, kernels="torch", verdicts={})
+    notes = tuple(dict.fromkeys(note for plan in plans for note in plan.notes))
+    return replace(own, compile=all(p.compile for p in plans), graph=all(p.graph for p in plans), notes=notes)

@@ -27,8 +27,13 @@ class Seen(NamedTuple):
 class Adversarial(Task):
     def allocate(self) -> None:
         config, dtype, device, n = self.config, self.dtype, self.device, self.config.batch
-        self.loss, passes = LOSSES[config.loss], config.passes()
-        self.parts = [slice(*ends) for ends in pairwise(n * i // passes for i in range(passes + 1))]
+        self.loss, passes, self.mine = (
+            LOSSES[config.loss],
+            config.passes(self.ranks.size),
+            self.ranks.share(n),
+        )
+        ends = (self.mine.start + len(self.mine) * i // passes for i in range(passes + 1))
+        self.parts = [slice(*each) for each in pairwise(ends)]
         fakes = config.g_updates + config.g_first  # batches that G draws in a step. D learns from the first.
         self.latents = torch.zeros(fakes, n, *self.g.noise_shape, dtype=dtype, device=device)
         self.mirror = torch.zeros(n, 1, 1, 1, dtype=torch.bool, device=device)
@@ -106,7 +111,7 @@ class Adversarial(Task):
                 d = partial(self._scores, labels=labels, twice=True)
                 weight = config.penalty_weight * config.penalty_every
                 total = loss_d + weight * penalty(config.penalty, d, real, fake.detach(), self.mix[part])
-        share, loss_g = len(real) / config.batch, torch.zeros_like(loss_d)
+        share, loss_g = len(real) / len(self.mine), torch.zeros_like(loss_d)
         if together:
             loss_g = loss.of_g(on_fake, lambda: scores[: len(real)].detach()) + cost
             self.optimizers["g"].add(share * loss_g, retain=True)
@@ -122,13 +127,13 @@ class Adversarial(Task):
                 real, fake, labels, _, cost = kept or self._seen(part, draw)
                 with parametrize.cached():
                     loss = self.loss.of_g(judge(fake, labels), partial(judge, real, labels)) + cost
-                self.optimizers["g"].add(loss := len(real) / self.config.batch * loss)
+                self.optimizers["g"].add(loss := len(real) / len(self.mine) * loss)
                 total = total + loss.detach()
         self.optimizers["g"].update()
         return total
 
     def _seen(self, part: slice, draw: int) -> Seen:
-        config, rows = self.config, self.rows()[part]
+        config, rows = self.config, self.rows()[part.start - self.mine.start : part.stop - self.mine.start]
         real, labels = self.batches.images[rows], self.batches.labels[rows] if self.classes else None
         if config.flip:
             real = torch.where(self.mirror[part], real.flip(2), real)

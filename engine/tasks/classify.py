@@ -34,6 +34,12 @@ class Classify(Task):
         self.warps = torch.zeros(real, WARP_DRAWS, device=device)
         self.changes = torch.zeros(real + few, DRAWS, device=device)
         self.shares = torch.full((self.classes,), 1 / self.classes, device=device)  # of recent guesses
+        self.mine = torch.tensor(
+            self.ranks.share(few), device=device
+        )  # of the labelled, and of the generated
+        self.my_reals = torch.cat(
+            [self.mine, few + torch.tensor(self.ranks.share(config.batch), device=device)]
+        )
 
     def draw(self, rng: torch.Generator) -> None:
         self.picks.random_(len(self.known), generator=rng)
@@ -43,23 +49,24 @@ class Classify(Task):
         self.changes.uniform_(generator=rng)
 
     def step(self, penalise: bool = False, update_g: bool = True, aided: bool = False) -> None:
-        config, few, (g, d) = self.config, len(self.picks), (self.optimizers[net] for net in "gd")
+        config, few, (g, d) = self.config, len(self.mine), (self.optimizers[net] for net in "gd")
         gan, guessing = config.adversarial_weight, config.consistency_weight
         pile = [self.batches.images[self.rows()]] if gan or guessing else []
-        real = torch.cat([self.examples[self.picks], *pile])
-        real = torch.where(self.mirror[: len(real)], real.flip(2), real) / 127.5 - 1
-        seen = warp(real, self.warps[: len(real)], *config.warps(), "border") if any(config.warps()) else real
-        seen = self._changed(seen.to(self.dtype), self.changes[: len(real)])
+        real = torch.cat([self.examples[picks := self.picks[self.mine]], *pile])
+        mine = self.my_reals[: len(real)]
+        real = torch.where(self.mirror[mine], real.flip(2), real) / 127.5 - 1
+        seen = warp(real, self.warps[mine], *config.warps(), "border") if any(config.warps()) else real
+        seen = self._changed(seen.to(self.dtype), self.changes[mine])
         with torch.set_grad_enabled(update_g):
             fakes = [self._fake(0)] if gan else []
 
         # One batch: with statistics of their own, BatchNorm would hide how the fakes differ.
         logits = self._judged(torch.cat([seen, *(fake.detach() for fake in fakes)]))[1]
-        loss_d, shown = F.cross_entropy(logits[:few], self.known[self.picks]), self.metrics.clone()
+        loss_d, shown = F.cross_entropy(logits[:few], self.known[picks]), self.metrics.clone()
         if guessing:
             loss_d = loss_d + guessing * self._inconsistency(real[few:], logits[few : len(real)])
         if gan:
-            on_real, on_fake = _realness(logits[few:]).split([config.batch, few])
+            on_real, on_fake = _realness(logits[few:]).split([len(real) - few, few])
             loss_d = loss_d + gan * (F.softplus(-on_real).mean() + F.softplus(on_fake).mean())
             shown[2:] = torch.stack([each.detach().sigmoid().mean() for each in (on_real, on_fake)])
         d.add(loss_d)
@@ -79,7 +86,7 @@ class Classify(Task):
         """A confident guess at an image becomes the label of its distorted copy (Sohn et al. 2020)."""
         with torch.no_grad():
             guesses = self._judged(plain.to(self.dtype))[1][:, :-1]
-            self.shares.lerp_(guesses.softmax(1).mean(0), 1 / MEMORY_STEPS)
+            self.shares.lerp_(self.ranks.mean(guesses.softmax(1).mean(0)), 1 / MEMORY_STEPS)
             confidence, labels = (guesses - DEBIAS * (self.shares + 1e-6).log()).softmax(1).max(1)
         wrong = F.cross_entropy(logits[:, :-1], labels, reduction="none")
         return (wrong * (confidence >= self.config.confidence)).mean()
@@ -92,7 +99,8 @@ class Classify(Task):
         return F.softplus(-_realness(logits[len(real) :])).mean()
 
     def _fake(self, draw: int) -> Tensor:
-        return self._changed(self.g(self.latents[draw]).permute(0, 2, 3, 1), self.changes[len(self.warps) :])
+        images = self.g(self.latents[draw, self.mine]).permute(0, 2, 3, 1)
+        return self._changed(images, self.changes[len(self.warps) + self.mine])
 
     def _changed(self, images: Tensor, u: Tensor) -> Tensor:
         return augment(images, u, self.config.augment)

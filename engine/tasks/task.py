@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from ganforge.kernels.blocks import BlockChain, ConvBlock, Kernels
 from ganforge.kernels.fusing import Fused
 from ganforge.nets.pair import BUILT_IN, Nets
 from ganforge.runtime.optimizer import Optimizer
+from ganforge.runtime.ranks import ALONE, Ranks
 
 METRICS = ("loss_d", "loss_g", "d_real", "d_fake")
 CALIBRATION_PIXELS = 2**20  # in each of the batches that give a finished network its BN statistics
@@ -32,14 +34,18 @@ class Task(ABC):
     """`counts` holds the number of training images in each of the model's classes.
 
     A classifier counts only its labelled images, and has them as `examples`: uint8 [N, H, W, C], by class.
+    `batches` are this rank's. Every rank draws the random numbers of the whole batch and uses its own part,
+    so that they all have one state, and their number changes neither the data nor the noise.
     """
 
     def __init__(
         self, config: Config, batches: Batches, dtype: torch.dtype, kernels: Kernels,
         counts: Sequence[int] = (), examples: Tensor | None = None, nets: Nets = BUILT_IN,
+        ranks: Ranks = ALONE,
     ) -> None:  # fmt: skip
         self.config, self.batches, self.dtype, self.nets = config, batches, dtype, nets
         self.counts, self.classes, self.examples = counts, len(counts), examples
+        self.ranks = ranks
         self.device = device = batches.images.device
         with torch.random.fork_rng([]):  # drawn on the CPU, so that a seed starts alike on every device
             torch.default_generator.manual_seed(config.seed)
@@ -51,9 +57,10 @@ class Task(ABC):
         betas = config.beta1, config.beta2 if config.optimizer == "adam" else None
         triton, steps = kernels == "triton", config.ema_half_life_images / config.batch
         of_g, of_d = steps * config.g_updates / config.d_updates, steps * (config.task == "classify")
+        optimizer = partial(Optimizer, cap=config.gradient_cap, joined=ranks.joined)
         self.optimizers = {
-            "g": Optimizer(self.g, config.lr_g, betas, dtype, triton, of_g, cap=config.gradient_cap),
-            "d": Optimizer(self.d, config.lr_d, betas, dtype, triton, of_d, config.clip, config.gradient_cap),
+            "g": optimizer(self.g, config.lr_g, betas, dtype, triton, of_g),
+            "d": optimizer(self.d, config.lr_d, betas, dtype, triton, of_d, config.clip),
         }
         self.steps = torch.zeros(1, dtype=torch.int64, device=device)
         self.metrics = torch.zeros(len(METRICS), device=device)
