@@ -1,16 +1,16 @@
-"""`kills`: runs that are killed at random must end as unbroken ones do. `long`: nothing grows with the steps."""
+"""`kills`: runs killed at random must end as unbroken ones do. `long`: no cost grows with the steps."""
 
 import argparse
+import io
 import json
 import multiprocessing
-import os
 import random
 import statistics
-import sys
 import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -34,7 +34,7 @@ KILLS_A_RUN = 5
 
 def finish(run: Path, data: str, settings: dict[str, Any]) -> None:
     """What a user would do, however the last attempt ended."""
-    with open(os.devnull, "w") as sys.stderr:
+    with redirect_stderr(io.StringIO()):
         if Run(run).saved():
             ganforge.resume(run, checkpoint_every_steps=settings["checkpoint_every_steps"])
         else:
@@ -49,9 +49,12 @@ def check(run: Run, whole: Run) -> None:
 
 
 def kills(count: int, folder: Path, data: str = "demo", seed: int = 0) -> dict[str, int]:
-    """Every other kill waits for a checkpoint to be half written. Returns how many fell where."""
+    """Every other kill waits for a checkpoint to be half written, and one in ten may precede the first.
+
+    Returns how many fell where.
+    """
     context, rng = multiprocessing.get_context("forkserver"), random.Random(seed)
-    context.set_forkserver_preload(["bench.survival", "ganforge.job", "torch._dynamo"])
+    context.set_forkserver_preload(["ganforge.commands", "ganforge.job", "torch._dynamo"])
     tally = {"kills": 0, "during a save": 0, "before the first checkpoint": 0, "runs": 0}
     unbroken: dict[str, tuple[Run, float]] = {}
 
@@ -73,7 +76,9 @@ def kills(count: int, folder: Path, data: str = "demo", seed: int = 0) -> dict[s
         (whole, seconds), run = unbroken[name], Run(folder / str(tally["runs"]))
         for _ in range(min(KILLS_A_RUN, count - tally["kills"])):
             stale, process = set(run.checkpoints.glob(".*.partial")), start(run)
-            process.join(rng.uniform(0, 0.6 * seconds))
+            while tally["kills"] % 10 and process.is_alive() and not run.saved():
+                time.sleep(0.001)
+            process.join(rng.uniform(0, 0.5 * seconds))
             while (
                 tally["kills"] % 2 and process.is_alive() and set(run.checkpoints.glob(".*.partial")) <= stale
             ):

@@ -164,3 +164,9 @@ def test_the_command_runs_a_file_without_torch(colouriser_file, tmp_path):
     script = "import sys; sys.modules['torch'] = None; from ganforge.cli import main; main()"
     said = subprocess.check_output([sys.executable, "-c", script, *arguments], cwd=tmp_path, text=True)
     assert said.startswith("Wrote 1 image to") and written(tmp_path / "out") == ["x.png"]
+
+
+def test_a_photo_of_twelve_megapixels(colouriser_file):
+    image = np.asarray(grey(1, (400, 300)).resize((4000, 3000)))
+    coloured = ganforge.load(colouriser_file).translate(image)
+    assert coloured.shape == (3000, 4000, 3) and np.abs(coloured[::7] @ LUMA - image[::7]).max() <= 0.52

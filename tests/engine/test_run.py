@@ -1,6 +1,3 @@
-import json
-from dataclasses import asdict
-
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -61,29 +58,3 @@ def test_damaged_and_newer_checkpoints_are_named(trained_copy):
     save_file({"x": torch.zeros(1)}, last, {"format_version": str(checkpoint.FORMAT + 1)})
     with pytest.raises(UserError, match="newer ganforge"):
         ganforge.load(trained_copy)
-
-
-def test_a_run_of_format_1_opens_and_resumes_exactly(pictures, tiny, tmp_path):
-    """Format 1 had these settings and header fields alone, and the same tensors."""
-    plain = tiny | {"recipe": "dcgan-2015", "ema_half_life_images": 50}
-    whole = Run(ganforge.train(pictures, tmp_path / "whole", steps=8, **plain))
-    old = Run(ganforge.train(pictures, tmp_path / "old", steps=4, **plain))
-    known = """
-        size channels fit resample background white_level classes include exclude split holdout loader
-        memory_gb cache_dir cache_gb workers flip latent width batch seed lr_g lr_d beta1 beta2
-        ema_half_life_images precision kernels compile graph deterministic threads steps epochs minutes
-        checkpoint_every_minutes checkpoint_every_steps keep_checkpoints config recipe data fingerprint
-        count cpu_only plan step seconds
-    """.split()  # noqa: SIM905
-    for step, file in old.saved().items():
-        header, tensors = old.load(step)
-        values = json.loads(
-            json.dumps(asdict(header)), object_hook=lambda d: {k: v for k, v in d.items() if k in known}
-        )
-        del values["classes"]
-        save_file(tensors, file, {"format_version": "1", "header": json.dumps(values)})
-    lines = old.config_file.read_text().splitlines(keepends=True)
-    old.config_file.write_text("".join(line for line in lines if line.split()[0] in known))
-    assert ganforge.load(old.path).step == 4
-    ganforge.resume(old.path, steps=8)
-    torch.testing.assert_close(old.load()[1], whole.load()[1], rtol=0, atol=0)

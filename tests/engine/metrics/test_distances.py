@@ -48,3 +48,10 @@ def test_precision_is_the_share_inside_a_neighbourhood(seed):
     expected = (scipy.spatial.distance.cdist(a, b) <= radii).any(1).mean()
     assert 0.2 < expected < 0.9
     assert covered(torch.tensor(a), torch.tensor(b)) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("count", [600, 10, 2])
+def test_with_few_images_frechet_is_real_and_about_0_for_a_set_itself(count):
+    a, b = sets(0, count, count, 384)
+    apart = distance(a, b)
+    assert isinstance(apart, float) and 0 < apart < np.inf and abs(distance(a, a)) < 1e-6 * apart

@@ -9,7 +9,7 @@ from torch import nn
 
 from bench import workload
 from ganforge import recipe
-from ganforge.nets.pair import Discriminator, Generator, generator
+from ganforge.nets.pair import Discriminator, Generator, discriminator, generator
 from ganforge.runtime.optimizer import Optimizer
 
 
@@ -241,4 +241,39 @@ def test_lsgan_updates_g_first_and_then_d_on_fresh_noise(float64):
     adam_g, adam_d = (torch.optim.Adam(net.parameters(), 2e-4, (0.5, 0.999)) for net in (g, d))
     descend(adam_g, (d(g(grey, first)) - 1).square().mean()).step()
     descend(adam_d, (d(real) - 1).square().mean() + d(g(grey, later)).square().mean()).step()
+    assert_stepped_to(task, g, d)
+
+
+@pytest.mark.parametrize("size", [28, 32])
+def test_the_ss_dcgan_layers_and_settings(size):
+    config = workload.of_recipe("ss-dcgan", size=size)
+    assert (config.batch, config.labelled_batch, config.g_updates) == (32, 32, 3)
+    assert (config.optimizer, config.lr_g, config.lr_d) == ("adam", 1e-4, 1e-4)
+    with torch.device("meta"):
+        g = layers(generator(config, 10), torch.empty(2, 100 + 10))
+        d = layers(discriminator(config, 10), torch.empty(2, 3, size, size))
+    dense = ["x1x1" in row for row in g + d]
+    assert dense == [True] * 2 + [False] * 5 + [False] * 7 + [True] * 2
+    assert all(row.startswith("T") for row in g[2:]) and g[-1].endswith(f" 3x{size}x{size} Tanh")
+    assert d[-1] == "k1s1 11x1x1"
+
+
+def test_ss_dcgan_updates_the_classifier_once_and_then_g_three_times(float64):
+    config = workload.of_recipe("ss-dcgan", size=16, width=4, batch=8, labelled_batch=6)
+    task, plain = (workload.task(config, "cpu", float64, kernels) for kernels in ("cpu", "torch"))
+    task.draw(torch.Generator().manual_seed(0))
+    g, d = plain.g, plain.d
+    images = task.examples[task.picks], task.batches.images[task.batches.order[0]]
+    labelled, unlabelled = (each.permute(0, 3, 1, 2) / 127.5 - 1 for each in images)
+    known, real, fake = (
+        d(torch.cat([labelled, unlabelled, g(task.latents[0])]))[1].softmax(1).split([6, 8, 6])
+    )
+    loss_d = F.nll_loss(known.log(), task.known[task.picks])
+    loss_d = loss_d - (1 - real[:, -1]).log().mean() - fake[:, -1].log().mean()
+    adam_g, adam_d = (torch.optim.Adam(net.parameters(), 1e-4, (0.5, 0.999)) for net in (g, d))
+    descend(adam_d, loss_d).step()
+    assert len(task.latents) == 3
+    for latents in task.latents:
+        generated = d(torch.cat([unlabelled[:6], g(latents)]))[1].softmax(1)[6:, -1]
+        descend(adam_g, -(1 - generated).log().mean()).step()
     assert_stepped_to(task, g, d)
