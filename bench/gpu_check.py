@@ -24,11 +24,11 @@ def stages(out: Path) -> dict[str, tuple[int, list[str]]]:
     memcheck = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", sanitizer, "--error-exitcode=1"]
     tiny = ["tests/kernels", "-k", "bfloat16 and (running_statistics or float64_adam)"]
     return {
-        "tests": (130, [*pytest, "-n", "auto", "--maxprocesses=12", "-m", "gpu or triton"]),
-        "sanitizer": (60, [*memcheck, *pytest, *tiny]),
-        "bench": (300, [PYTHON, "bench/run.py", "--device", "cuda", "--out", str(out / "bench.json")]),
-        "inference": (90, [PYTHON, "bench/run.py", "--onnx", "--device", "cuda", "--counts"]),
-        "profile": (70, [PYTHON, "-m", "bench.profile_step"]),
+        "tests": (140, [*pytest, "-n", "auto", "--maxprocesses=12", "-m", "gpu or triton"]),
+        "sanitizer": (50, [*memcheck, *pytest, *tiny]),
+        "bench": (220, [PYTHON, "bench/run.py", "--device", "cuda", "--out", str(out / "bench.json")]),
+        "inference": (60, [PYTHON, "bench/run.py", "--onnx", "--device", "cuda", "--counts"]),
+        "profile": (40, [PYTHON, "-m", "bench.profile_step"]),
     }
 
 

@@ -20,6 +20,7 @@ NETWORKS = (
     "size", "channels", "input_channels", "network", "latent", "width", "doublings", "smooth", "d_norm",
     "conditional", "aid", "encoder",
 )  # fmt: skip
+MOST_PASSES = 256
 PASS_PIXELS = 16 * 512 * 512  # the most in one pass, under accumulate = "auto"
 
 
@@ -42,7 +43,7 @@ class Config(DataSettings):
 
     # Networks
     network: Literal[
-        "dcgan", "dcgan-3x3", "dcgan-5x5", "resnet", "unet", "lsgan", "semi", "ss-dcgan", "own"
+        "dcgan", "dcgan-3x3", "dcgan-5x5", "resnet", "unet", "lsgan", "peaks", "semi", "ss-dcgan", "own"
     ] = "dcgan"
     latent: int = _within(100, 1, 4096)
     width: int = _within(64, 1, 512)  # channels next to the image; doubled at each halving
@@ -77,12 +78,13 @@ class Config(DataSettings):
     labelled_batch: int = _within(32, 2, 65536)  # `batch` is then of unlabelled images
     consistency_weight: float = _within(0.0, 0)  # of confident guesses, as labels of distorted copies
     confidence: float = _within(0.95, 0, 1)
+    teacher: bool = False  # the guesses are those of the averaged weights
     adversarial_weight: float = _within(1.0, 0)  # of telling real from generated; 0 turns G off
     feature_matching: bool = False  # G matches the real images' mean features, and does not aim to fool D
 
     # Update rule
     batch: int = _within(64, 1, 65536)
-    accumulate: int | Literal["auto"] = _within(1, 1, 256)  # passes that a batch is split into
+    accumulate: int | Literal["auto"] = _within(1, 1, MOST_PASSES)  # passes that a batch is split into
     seed: int = _within(0, 0, 2**32 - 1)
     optimizer: Literal["adam", "sgd"] = "adam"  # SGD takes beta1 as its momentum
     lr_g: float = _within(2e-4, 0, 1)
@@ -141,6 +143,12 @@ class Config(DataSettings):
         """That a rank's part of the batch is split into."""
         wanted, batch = self.accumulate, self.batch // ranks
         return min(-(-batch * math.prod(self.size) // PASS_PIXELS) if wanted == "auto" else wanted, batch)
+
+    def for_ranks(self, before: int, now: int) -> Self:
+        """With fewer ranks a batch takes more passes, so that each needs no more memory than it did."""
+        if self.task == "classify" or self.accumulate == "auto":
+            return self
+        return replace(self, accumulate=min(-(-self.accumulate * before // now), MOST_PASSES))
 
     def updated(self, values: Mapping[str, Any]) -> Self:
         """With `values` checked and laid on top. A new budget replaces the old one, whatever its unit."""

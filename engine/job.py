@@ -21,6 +21,7 @@ from ganforge.progress import clock
 from ganforge.run import Run
 from ganforge.runtime.host import out_of_memory
 from ganforge.runtime.learner import Learner
+from ganforge.runtime.place import torchrun_place
 from ganforge.runtime.plan import Plan, choose_device
 from ganforge.runtime.ranks import Ranks
 from ganforge.trainer import Trainer
@@ -50,10 +51,13 @@ def led(job: Job, ranks: Ranks) -> Iterator[Dataset]:
     config = job.config
     for key in config.batch_keys():
         if (count := getattr(config, key)) % ranks.size:
-            raise UserError(f"{key} is {count}, which {ranks.size} ranks cannot share equally; change either")
+            raise UserError(
+                f"{key} is {count}, which {ranks.size} ranks cannot share equally; use one of its factors"
+            )
     if config.tensorboard and not find_spec("tensorboard"):
         raise UserError("tensorboard=true needs TensorBoard: pip install tensorboard")
-    ranks.shared(job)
+    own_arrays = torchrun_place() and not isinstance(job.data, str | os.PathLike)  # each rank has them
+    ranks.shared(replace(job, data=None) if own_arrays else job)
     with _opened(job, ranks) as dataset:
         yield dataset
 
@@ -80,10 +84,10 @@ def _opened(job: Job, ranks: Ranks) -> Iterator[Dataset]:
     except (MemoryError, RuntimeError) as error:
         if not out_of_memory(error):
             raise
-        split = f"--set accumulate={2 * config.passes(ranks.size)}, or " * (config.task != "classify")
+        split = "a higher --set accumulate=N, or " * (config.task != "classify")
         cure = f"train with {split}a lower --batch or --size"
         if Run(job.run).saved():
-            cure = f"{Run(job.run).kept()} Free some and resume, or {cure}"
+            cure = f"{Run(job.run).kept()} Free some, or resume on more ranks, or {cure}"
         raise UserError(f"out of memory on {device}. {cure[0].upper()}{cure[1:]}") from None
 
 
@@ -127,8 +131,12 @@ def _learner(
 
 
 def lead(run: Run, header: Header, learner: Learner, dataset: Dataset, zero: float) -> None:
-    with learner.together():
-        Trainer(run, header, learner, zero, list(dataset.held.values())).train()
+    try:
+        with learner.together():
+            Trainer(run, header, learner, zero, list(dataset.held.values())).train()
+    except KeyboardInterrupt:  # after a whole step and a save
+        learner.hand_back()
+        raise
     learner.hand_back()
 
 
@@ -137,7 +145,7 @@ def follow(ranks: Ranks, data: Any = None, g: object = None, d: object = None) -
     job: Any = ranks.shared(None)
     if not isinstance(job, Job):  # nothing is left to do
         return job
-    job = replace(job, data=data) if isinstance(data, str | os.PathLike) else job
+    job = job if data is None else replace(job, data=data)
     own = own_networks(g, d, job.config, {}, new=False)
     with _opened(job, ranks) as dataset:
         header: Any = ranks.shared(None)

@@ -70,7 +70,10 @@ def restore(run: Run, which: str | int, generator: bool | nn.Module = False) -> 
     header, weights = run.load(which, GENERATOR if of_generator and classifying else MODEL)
     net: nn.Module
     if isinstance(generator, nn.Module):
-        check_fit((net := own_generator(generator, header.config)[0].eval()).state_dict(), weights)
+        check_fit(
+            (net := own_generator(generator, header.config, len(header.classes))[0].eval()).state_dict(),
+            weights,
+        )
     else:
         with torch.random.fork_rng(devices=[]):  # the initial weights must not use up the caller's seed
             build = pair.discriminator if classifying and not of_generator else pair.generator

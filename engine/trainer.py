@@ -18,6 +18,7 @@ from ganforge.progress import clock, say
 from ganforge.records import Diverged, Records
 from ganforge.run import Run
 from ganforge.runtime.learner import Learner
+from ganforge.runtime.place import torchrun_place
 
 BURST_SECONDS = 0.25  # of steps queued between two waits for the device
 ROW_SECONDS = 1
@@ -69,7 +70,9 @@ class Trainer:
             say(f"{verb} at step {step:,} after {clock(self.now())}; the best is step {best:,}")
             say(f"Saved in {self.run.path}; see {self.run.report_file}")
             if stop:
-                say(f"Next: ganforge resume {shlex.quote(str(self.run.path))}")
+                size = self.learner.ranks.size
+                flag = f" --gpus {size}" * (size > 1 and not torchrun_place())
+                say(f"Next: ganforge resume {shlex.quote(str(self.run.path))}{flag}")
 
     def loop(self, records: Records, stop: list[int], show: Callable[[float, str], None]) -> None:
         config = self.header.config

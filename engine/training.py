@@ -52,7 +52,7 @@ def train(
 
     with _ranks(gpus, device, generator) as ranks:
         if ranks.rank:
-            return jobs.follow(ranks, data, generator, discriminator)
+            return jobs.follow(ranks, readable(data), generator, discriminator)
         source, parent = source_of(data), Parent(from_run) if from_run else None
         run = Run(out or unused(Path("runs"), f"{Path(source or 'arrays').stem}-{Path(recipe).stem}"))
         with run.created():
@@ -92,7 +92,7 @@ def resume(
         device = "cpu"
     with _ranks(gpus, device, generator) as ranks:
         if ranks.rank:
-            return jobs.follow(ranks, data, generator, discriminator)
+            return jobs.follow(ranks, None if data is None else readable(data), generator, discriminator)
         folder.step_of("last")  # a lock file is left only in what is known to be a run
         with folder.locked():
             header, state = folder.load()
@@ -103,7 +103,8 @@ def resume(
                 return ranks.shared(folder.path)
             if header.ranks != ranks.size:  # rank 0's share of the images is what its scores are taken on
                 say(f"The number of ranks was {header.ranks}, and is now {ranks.size}; the batch stays")
-                header = replace(header, ranks=ranks.size, plan=None, lowest=None)
+                config = config.for_ranks(header.ranks, ranks.size)
+                header = replace(header, config=config, ranks=ranks.size, plan=None, lowest=None)
             own = jobs.own_networks(
                 generator, discriminator, config, dict.fromkeys(RESOLVED, True), new=False
             )

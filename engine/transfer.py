@@ -38,8 +38,10 @@ class Parent:
 
     def weights(self, fresh: "dict[str, Tensor]", classes: tuple[str, ...]) -> "dict[str, Tensor]":
         """A new run's state, with these weights. A class's vector carries over if its name does."""
-        if self.header.config.task == "classify" and classes != self.header.classes:
-            raise UserError(f"a classifier's classes cannot change with --from; {self.run.path} has others")
+        config = self.header.config
+        if (config.task == "classify" or config.network == "own") and classes != self.header.classes:
+            whose = "a classifier's" if config.task == "classify" else "your own networks'"
+            raise UserError(f"{whose} classes cannot change with --from; {self.run.path} has others")
         known = {name: row for row, name in enumerate(self.header.classes)}
         pairs = [(row, known[name]) for row, name in enumerate(classes) if name in known]
         for name, tensor in fresh.items():

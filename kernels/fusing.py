@@ -50,7 +50,12 @@ class Fused(nn.Sequential):
 
     def forward(self, input: Tensor) -> Tensor:
         for part in self.parts:
-            input = run_blocks(part, input, 1, False, self.kernels) if isinstance(part, list) else part(input)
+            if not isinstance(part, list):
+                input = part(input)
+                continue
+            input = run_blocks(part, input, 1, False, self.kernels)
+            if isinstance(part[-1][-1], nn.BatchNorm2d | nn.Conv2d | nn.ConvTranspose2d):
+                input = input.clone()  # the chain keeps its output, which `+=` or a ReLU may now change
         return input
 
 

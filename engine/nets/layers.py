@@ -1,5 +1,7 @@
 """Layers that keep to the step's rules: any working precision, no host reads and no atomic sums."""
 
+from contextlib import suppress
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -76,5 +78,6 @@ def fold(net: nn.Module) -> None:
             layer.__class__ = type(shared.__name__, shared.__bases__, dict(vars(shared)))
             for name in list(layer.parametrizations):  # type: ignore[arg-type]
                 parametrize.remove_parametrizations(layer, name)
-        elif hasattr(layer, "weight_u"):  # PyTorch's older spectral norm, in a user's network
-            nn.utils.remove_spectral_norm(layer)
+        for remove in (nn.utils.remove_spectral_norm, nn.utils.remove_weight_norm):  # a user's older forms
+            with suppress(ValueError):  # it has none
+                remove(layer)

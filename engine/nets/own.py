@@ -1,61 +1,30 @@
-"""A user's own generator and discriminator, called as the step calls its own."""
+"""Tries out a user's own generator and discriminator, and finds how much of the fast path they can take."""
 
-import copy
+import random
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
+from numbers import Number
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from ganforge.config import Config
 from ganforge.errors import UserError, first_line
 from ganforge.kernels import fuse
+from ganforge.nets.adapted import OwnDiscriminator, OwnGenerator, duplicate
 from ganforge.nets.pair import Nets
 
 NOT_OWN = ("network", "width", "doublings", "smooth", "d_norm", "aid")  # settings that shape built-in ones
+LAZY = "a lazy layer has no weights yet; call the module once before you give it"
 PROBE = 3  # images in a trial call
-
-
-class Adapted(nn.Module):
-    """A private copy of `net`. It keeps fp32 weights and runs under autocast, as its author would expect."""
-
-    autocasts = True
-
-    def __init__(self, net: nn.Module) -> None:
-        super().__init__()
-        self.net = copy.deepcopy(net).to("cpu", torch.float32)
-        self.layout = torch.contiguous_format
-        for module in self.net.modules():
-            for name, weight in list(module.named_parameters(recurse=False)):
-                if not weight.requires_grad:  # the optimiser takes every parameter
-                    delattr(module, name)
-                    module.register_buffer(name, weight.data)
-
-    def call(self, x: Tensor, labels: Tensor | None) -> Tensor:
-        narrow = x.dtype.itemsize == 2
-        with torch.autocast(x.device.type, x.dtype, cache_enabled=False) if narrow else nullcontext():
-            return self.net(x) if labels is None else self.net(x, labels)
-
-
-class OwnGenerator(Adapted):
-    def __init__(self, net: nn.Module, latent: int, as_pixel: bool) -> None:
-        super().__init__(net)
-        self.noise_shape, self.as_pixel = (latent,), as_pixel
-
-    def forward(self, latents: Tensor, labels: Tensor | None = None) -> Tensor:
-        return self.call(latents[:, :, None, None] if self.as_pixel else latents, labels).to(latents.dtype)
-
-
-class OwnDiscriminator(Adapted):
-    def forward(self, images: Tensor, labels: Tensor | None = None, groups: int = 1, **_: bool) -> Tensor:
-        # Not `contiguous`: one channel counts as both layouts, but its strides still steer a convolution.
-        parts = images.clone(memory_format=self.layout).chunk(groups)
-        given = [None] * groups if labels is None else labels.chunk(groups)
-        scores = torch.cat(
-            [self.call(*each).reshape(len(each[0]), -1) for each in zip(parts, given, strict=True)]
-        )
-        return scores.squeeze(1)
+# Names of autograd's nodes through which a probability stays one.
+PASSING = (
+    "View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Cat", "Clone", "Select", "Slice", "Permute",
+    "Transpose", "Mean", "AvgPool", "AdaptiveAvgPool", "ToCopy",
+)  # fmt: skip
 
 
 @contextmanager
@@ -69,10 +38,31 @@ def _blamed(what: str) -> Iterator[None]:
         raise UserError(f"{what}: {first_line(error)}") from error
 
 
-def _tried(net: nn.Module, x: Tensor, conditional: object) -> Tensor:
-    """Its output, from a copy: a call moves running statistics."""
-    labels = torch.zeros(len(x), dtype=torch.int64, device=x.device) if conditional else None
-    return copy.deepcopy(net).to(x.device).train()(x, labels)
+def _labels(x: Tensor, classes: int) -> Tensor | None:
+    return torch.full((len(x),), classes - 1, device=x.device) if classes else None
+
+
+def _tried(net: nn.Module, x: Tensor, classes: int) -> Tensor:
+    """Its output, from a copy: a call moves running statistics. Its gradient is taken too."""
+    output = duplicate(net).to(x.device).train()(x.clone().requires_grad_(), _labels(x, classes))
+    output.sum().backward(retain_graph=True)
+    return output
+
+
+def _replayable(net: nn.Module, x: Tensor, classes: int) -> None:
+    """Raises if a call does what a CUDA graph would not repeat."""
+    _tried(net, x.to("meta"), classes)  # there tensors have no values, and cannot mix with the CPU's
+    net, states = duplicate(net).train(), []
+    for _ in range(2):
+        net(x, _labels(x, classes))
+        plain = [
+            value for layer in net.modules() for value in vars(layer).values() if isinstance(value, Number)
+        ]
+        held = [each.detach() for each in net.buffers()]  # which keeps their addresses from being used again
+        drawn = random.getstate(), repr(np.random.get_state())
+        states.append(((plain, drawn, [each.data_ptr() for each in held]), held))
+    if states[0][0] != states[1][0]:
+        raise RuntimeError("a call replaces a buffer, counts, or draws random numbers outside PyTorch")
 
 
 def _fails(work: Callable[[], object]) -> str | None:
@@ -85,23 +75,22 @@ def _fails(work: Callable[[], object]) -> str | None:
 
 
 def _squashed(output: Tensor) -> bool:
-    """Whether a sigmoid made it, but for changes of shape."""
-    shaping = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Cat", "Clone", "Select")
+    """Whether a sigmoid made it, but for changes of shape and means."""
     node: Any = output.grad_fn
-    while node and node.name().startswith(shaping):
+    while node and node.name().startswith(PASSING):
         node = node.next_functions[0][0]
     return bool(node) and node.name().startswith("Sigmoid")
 
 
-def own_generator(net: nn.Module, config: Config) -> tuple[OwnGenerator, Tensor]:
+def own_generator(net: nn.Module, config: Config, classes: int) -> tuple[OwnGenerator, Tensor]:
     """And some of its images. It is given [N, latent], or [N, latent, 1, 1] if it cannot take that."""
+    if any(map(is_lazy, net.parameters())):
+        raise UserError(LAZY)
     latents, faults = torch.zeros(PROBE, config.latent), []
     for as_pixel in (False, True):
         try:
             with _blamed(f"as [N, {config.latent}{', 1, 1' * as_pixel}]"):
-                images = _tried(
-                    made := OwnGenerator(net, config.latent, as_pixel), latents, config.conditional
-                )
+                images = _tried(made := OwnGenerator(net, config.latent, as_pixel), latents, classes)
         except UserError as error:
             faults.append(str(error))
             continue
@@ -117,14 +106,19 @@ def own_generator(net: nn.Module, config: Config) -> tuple[OwnGenerator, Tensor]
     )
 
 
-def _own_discriminator(net: nn.Module, images: Tensor, conditional: object) -> OwnDiscriminator:
-    """Every loss takes logits, so a last `nn.Sigmoid` is left out."""
+def _own_discriminator(net: nn.Module, images: Tensor, classes: int) -> OwnDiscriminator:
+    """Every loss takes logits, so a last `nn.Sigmoid` is left out, unless it has another use too."""
+    if any(map(is_lazy, net.parameters())):
+        raise UserError(LAZY)
     with _blamed(f"the discriminator cannot be called on images of {list(images.shape)}"):
-        made = OwnDiscriminator(net)
-        sigmoids = [name for name, layer in made.named_modules() if isinstance(layer, nn.Sigmoid)]
-        if sigmoids and _squashed(_tried(made, images, conditional)):
-            made.set_submodule(sigmoids[-1], nn.Identity())
-        if _squashed(_tried(made, images, conditional)):
+        made, calls = OwnDiscriminator(net), list[str]()
+        watched = duplicate(made)
+        for name, layer in watched.named_modules():
+            if isinstance(layer, nn.Sigmoid):
+                layer.register_forward_hook(lambda *_, name=name: calls.append(name))
+        if _squashed(_tried(watched, images, classes)) and calls and calls.count(calls[-1]) == 1:
+            made.set_submodule(calls[-1], nn.Identity())
+        if _squashed(_tried(made, images, classes)):
             raise UserError("the discriminator must give logits; remove the sigmoid at its end")
     return made
 
@@ -152,7 +146,10 @@ class Own:
             )
         for key in asked.keys() & NOT_OWN:
             raise UserError(f"{key} shapes the built-in networks; leave it out when you give your own")
-        self.generator, self.discriminator, (generator, images) = g, d, own_generator(g, config)
+        if config.conditional == "auto":
+            raise UserError("say whether your networks take labels: conditional=True or conditional=False")
+        classes = int(config.conditional)
+        self.generator, self.discriminator, (generator, images) = g, d, own_generator(g, config, classes)
         drawn = {"size": (images.shape[3], images.shape[2]), "channels": images.shape[1]}
         for key, value in drawn.items():
             if asked.get(key) is not None and getattr(config, key) not in (value, "auto"):
@@ -161,24 +158,28 @@ class Own:
         self.config = config.updated(plain | drawn | {"network": "own"})
         self.notes: list[str] = []
         self.uncapturable: str | None = None
-        discriminator = _own_discriminator(d, images, config.conditional)
-        generator = self._quickened("generator", generator, torch.zeros(PROBE, config.latent))
-        discriminator = self._quickened("discriminator", discriminator, images)
-        self.nets = Nets(
-            lambda *_: copy.deepcopy(generator).train(), lambda *_: copy.deepcopy(discriminator).train()
-        )
+        self._trials = {
+            "generator": (generator, torch.zeros(PROBE, config.latent)),
+            "discriminator": (_own_discriminator(d, images, classes), images),
+        }
+        fast_g, fast_d = (self._quickened(role, *each, classes) for role, each in self._trials.items())
+        self.nets = Nets(lambda *_: duplicate(fast_g).train(), lambda *_: duplicate(fast_d).train())
 
-    def _quickened(self, role: str, net: Any, x: Tensor) -> Any:
-        conditional, fast = self.config.conditional, copy.deepcopy(net)
-        # A tensor on the meta device has no values, so whatever would stop a CUDA graph fails here too.
-        if why := _fails(lambda: _tried(net, x.to("meta"), conditional)):
-            self.uncapturable = f"the {role} reads values back or makes tensors on the CPU ({why})"
+    def _quickened(self, role: str, net: Any, x: Tensor, classes: int) -> nn.Module:
+        if why := _fails(lambda: _replayable(net, x, classes)):
+            self.uncapturable = f"the {role} cannot be captured ({why})"
+        fast: Any = duplicate(net)
         fast.layout = torch.channels_last
         twice = role == "discriminator" and self.config.penalty != "none"  # fused blocks have one derivative
         fast.net = fast.net if twice else fuse(fast.net)
-        if why := _fails(lambda: _tried(fast, x, conditional)):
+        if why := _fails(lambda: _tried(fast, x, classes)):
             self.notes.append(f"the {role} is neither channels-last nor fused: {why}")
         return net if why else fast
+
+    def check_classes(self, classes: int) -> None:
+        for role, (net, x) in self._trials.items() if classes else ():
+            with _blamed(f"the data has {classes:,} classes, but the {role} fails on the last"):
+                _tried(net, x, classes)
 
     def receive(self, *states: Mapping[str, Tensor]) -> None:
         """Hands the trained weights of G and D back to the modules that were given."""

@@ -38,6 +38,8 @@ def ranks_for(gpus: int | None, device: str | None) -> Iterator[Ranks]:
     elif gpus and device != "cpu" and gpus > (found := torch.cuda.device_count()):
         raise UserError(f"--gpus is {gpus}, but PyTorch sees {found}; with --device cpu it counts processes")
     elif gpus and gpus > 1:
+        if dist.is_initialized():
+            raise UserError("gpus= cannot start ranks in a program that has its own; leave it out")
         with _spawned(gpus) as ranks:
             yield ranks
     else:
@@ -48,21 +50,31 @@ def ranks_for(gpus: int | None, device: str | None) -> Iterator[Ranks]:
 def meeting(ranks: Ranks, file: str | None = None) -> Iterator[None]:
     """The ranks find each other through `file`, or else as torchrun's environment says."""
     try:
-        if file:
-            store = dist.FileStore(file, ranks.size)
-            dist.init_process_group(
-                "gloo", store=store, rank=ranks.rank, world_size=ranks.size, timeout=MEETING
-            )
-        elif not dist.is_initialized():  # it stays: torchrun's store serves only one
-            dist.init_process_group("gloo")
-        ranks.group = dist.new_group(timeout=FOREVER, backend="gloo")
-    except (RuntimeError, ValueError) as error:
-        raise UserError(f"rank {ranks.rank} cannot reach the others: {first_line(error)}") from None
-    try:
+        try:
+            if file:
+                _await_others(store := dist.FileStore(file, ranks.size), ranks)
+                dist.init_process_group(
+                    "gloo", store=store, rank=ranks.rank, world_size=ranks.size, timeout=MEETING
+                )
+            elif not dist.is_initialized():  # it stays: torchrun's store serves only one
+                dist.init_process_group("gloo")
+            ranks.group = dist.new_group(timeout=FOREVER, backend="gloo")
+        except (RuntimeError, ValueError) as error:
+            raise UserError(f"rank {ranks.rank} cannot reach the others: {first_line(error)}") from None
         yield
     finally:
         group, ranks.group = ranks.group, None
-        dist.destroy_process_group(None if file else group)
+        if group is not None or (file and dist.is_initialized()):
+            dist.destroy_process_group(None if file else group)
+
+
+def _await_others(store: Any, ranks: Ranks) -> None:
+    """In Python, where a signal is heard and a rank that dies as it starts is noticed."""
+    store.add("here", 1)
+    while store.add("here", 0) < ranks.size:
+        if ranks.broken():
+            raise RuntimeError("one of them stopped as it started")
+        time.sleep(0.05)
 
 
 @contextmanager

@@ -60,6 +60,7 @@ class Learner:
         self.ranks, situation = ranks, (self.device, steps_left, seconds_left, ranks.local_size)
         self.plan = stored if stored and reuse else choose_plan(config, *situation)
         if own:
+            own.check_classes(len(counts))
             self.plan = self._allowed_by(own)
         torch.set_num_threads(self.plan.threads)
         if self.device.type == "cpu":
@@ -97,6 +98,7 @@ class Learner:
     def _capture_together(self, start: dict[str, Tensor]) -> None:
         """The graphs were tried out alone. Now they are recorded with the all-reduce, and checked again."""
         self._runs.clear()
+        torch.cuda.empty_cache()  # a capture cannot take back the old graphs' memory
         self.batches.prepare(self.steps)
         try:
             with self._backend(), self._own_randomness():
@@ -118,10 +120,8 @@ class Learner:
     def _allowed_by(self, own: Own) -> Plan:
         plan, notes = self.plan, own.notes
         if own.uncapturable and (plan.compile or plan.graph):
-            plan, notes = (
-                replace(plan, compile=False, graph=False),
-                [*notes, f"run eagerly: {own.uncapturable}"],
-            )
+            plan = replace(plan, compile=False, graph=False)
+            notes = [*notes, f"run eagerly: {own.uncapturable}"]
         return replace(plan, notes=tuple(dict.fromkeys([*plan.notes, *notes])))
 
     def _prepare(self, say: Callable[[str], None]) -> None:
@@ -199,6 +199,8 @@ class Learner:
         plan, why = self.plan, first_line(fault)
         if plan.compile and self.config.compile == "auto":
             return replace(plan, compile=False, notes=(*plan.notes, f"without compiling, after {why}"))
+        if self.own and plan.graph and "captur" in why.lower():
+            return replace(plan, graph=False, notes=(*plan.notes, f"run eagerly, after {why}"))
         if plan.kernels == "triton" and self.config.kernels == "auto":
             return replace(
                 plan, kernels="torch", verdicts={}, notes=(*plan.notes, f"without Triton, after {why}")

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -43,10 +43,13 @@ def averaged(tensors: list[Tensor], like: list[Tensor]) -> list[Tensor]:
     flat = like[0].new_zeros(starts(like)[-1], dtype=torch.float32)
     torch._foreach_copy_(parts := views(flat, like), tensors)
     if _gradients is not None:
-        with _talking():
+        with _talking() if flat.is_cpu else nullcontext():  # NCCL's errors have other causes, and name them
             dist.all_reduce(flat, group=_gradients)
         flat /= _gradients.size()
-    torch._foreach_copy_(means := [torch.empty_like(each) for each in like], parts)
+    means = [torch.empty_like(each) for each in like]
+    for dtype in {each.dtype for each in like}:  # on CUDA, a list takes its fast path only with one type
+        chosen = [place for place, each in enumerate(like) if each.dtype == dtype]
+        torch._foreach_copy_([means[place] for place in chosen], [parts[place] for place in chosen])
     return means
 
 
@@ -112,10 +115,13 @@ class Ranks:
         with _talking():
             _gradients = dist.new_group(timeout=FOREVER, backend="nccl" if device.type == "cuda" else "gloo")
         try:
+            self.mean(torch.zeros(1, device=device))  # NCCL connects in its first call
             yield
-        except BaseException:
+        except BaseException as error:
             if device.type == "cuda":  # a plain shutdown would wait for the other ranks
                 _gradients.abort()
+            if isinstance(error, dist.DistError):
+                raise UserError(f"{error}\n{KEPT}") from None
             raise
         finally:
             group, _gradients = _gradients, None

@@ -1,6 +1,7 @@
 """The adversarial step, whatever G draws from."""
 
 from abc import abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
@@ -99,7 +100,7 @@ class Adversarial(Task):
         """Adds D's gradients, and G's too if they go `together`. Returns this part's share of `METRICS`."""
         (real, fake, labels, part, cost), config, loss = seen, self.config, self.loss
         judge = partial(self._scores, aided=aided)
-        with parametrize.cached():  # one spectral norm for all of an update's passes
+        with self._one_weight():  # one spectral norm for all of an update's passes
             if together:  # two calls, so that G's gradient does not cross the real half
                 scores = torch.cat([judge(real, labels), on_fake := judge(fake, labels)])
             else:
@@ -125,12 +126,16 @@ class Adversarial(Task):
         with self.optimizers["d"].frozen():
             for part in self.parts:
                 real, fake, labels, _, cost = kept or self._seen(part, draw)
-                with parametrize.cached():
+                with self._one_weight():
                     loss = self.loss.of_g(judge(fake, labels), partial(judge, real, labels)) + cost
                 self.optimizers["g"].add(loss := len(real) / len(self.mine) * loss)
                 total = total + loss.detach()
         self.optimizers["g"].update()
         return total
+
+    def _one_weight(self) -> AbstractContextManager[object]:
+        """PyTorch's cache takes copies of a layer for one layer, and a user's networks may hold such."""
+        return nullcontext() if self.config.network == "own" else parametrize.cached()
 
     def _seen(self, part: slice, draw: int) -> Seen:
         config, rows = self.config, self.rows()[part.start - self.mine.start : part.stop - self.mine.start]

@@ -1,6 +1,7 @@
 """Training a user's own networks."""
 
 import copy
+import random
 
 import numpy as np
 import pytest
@@ -10,8 +11,10 @@ from torch.nn.utils import parametrizations
 
 import ganforge
 from ganforge import UserError
+from ganforge.config import Config
 from ganforge.export.latents import latents
 from ganforge.kernels import Fused, fuse
+from ganforge.nets.own import Own
 from ganforge.run import Run
 
 SETTINGS = dict(latent=6, batch=4, device="cpu", threads=1)
@@ -64,7 +67,7 @@ def unusual(peek=False):
 @pytest.mark.parametrize(("make", "precision"), [(example, "fp32"), (unusual, "bf16")])
 def test_they_resume_exactly_and_ship_what_they_draw(make, precision, classes, tmp_path):
     settings, nets, fresh = SETTINGS | dict(conditional=make is unusual, precision=precision), make(), make()
-    before, random = copy.deepcopy(nets["generator"].state_dict()), torch.get_rng_state()
+    before, stream = copy.deepcopy(nets["generator"].state_dict()), torch.get_rng_state()
     whole = ganforge.train(classes, tmp_path / "whole", steps=6, **nets, **settings)
     broken = ganforge.train(classes, tmp_path / "broken", steps=3, **make(), **settings)
     ganforge.resume(broken, steps=6, **make())
@@ -72,7 +75,7 @@ def test_they_resume_exactly_and_ship_what_they_draw(make, precision, classes, t
         {n: t for n, t in Run(r).load()[1].items() if not n.startswith("model.")} for r in (broken, whole)
     ]
     torch.testing.assert_close(*trained, rtol=0, atol=0)
-    assert torch.equal(random, torch.get_rng_state())
+    assert torch.equal(stream, torch.get_rng_state())
 
     g, labels = nets["generator"].eval(), np.arange(3) % 2
     for name, weight in g.named_parameters():
@@ -112,7 +115,7 @@ def test_plain_layers_reach_the_triton_kernels(penalty, pictures, kernel_device,
 def test_what_cannot_be_captured_runs_eagerly_and_says_why(classes, tmp_path, capsys):
     ganforge.train(classes, tmp_path, steps=1, compile=True, conditional=True, **unusual(True), **SETTINGS)
     said = capsys.readouterr().err
-    assert "run eagerly: the discriminator reads values back" in said and "compiled" not in said
+    assert "run eagerly: the discriminator cannot be captured" in said and "compiled" not in said
 
 
 def test_fusing_keeps_the_state_the_result_and_the_hooks():
@@ -165,3 +168,58 @@ def test_a_run_asks_for_its_own_networks_and_no_others(pictures, trained_copy, t
             call()
     child = ganforge.train(pictures, tmp_path / "child", from_run=run, steps=0, **example(), **SETTINGS)
     torch.testing.assert_close(*(Run(each).load("last", "d.master.")[1] for each in (child, run)))
+
+
+class Habit(nn.Module):
+    """A discriminator whose output goes through `habit(self, logits)`."""
+
+    def __init__(self, habit):
+        super().__init__()
+        self.habit, self.calls, self.sigmoid, self.conv = habit, 0, nn.Sigmoid(), nn.Conv2d(3, 1, 4)
+        self.register_buffer("seen", torch.zeros(1))
+
+    def forward(self, x):
+        return self.habit(self, self.conv(x.mul_(2)))
+
+
+def owned(habit):
+    return Own(example()["generator"], Habit(habit), Config(latent=6), {})
+
+
+@pytest.mark.parametrize(
+    ("habit", "captured"),
+    [
+        (lambda net, x: x + net.seen.add_(1).clone() * torch.randn_like(x), True),
+        (lambda net, x: setattr(net, "seen", net.seen + 1) or x, False),
+        (lambda net, x: setattr(net.seen, "data", net.seen + 1) or x, False),
+        (lambda net, x: setattr(net, "calls", net.calls + 1) or x, False),
+        (lambda net, x: x * random.random(), False),
+        (lambda net, x: x * np.random.rand(), False),
+        (lambda net, x: x + torch.randn(x.shape), False),
+    ],
+)
+def test_what_a_graph_would_freeze_is_found(habit, captured):
+    assert (owned(habit).uncapturable is None) == captured
+
+
+@pytest.mark.parametrize(
+    "habit", [lambda _, x: x.sigmoid().mean((2, 3)), lambda net, x: net.sigmoid(x * net.sigmoid(x))]
+)
+def test_a_sigmoid_that_cannot_be_left_out_is_refused(habit):
+    with pytest.raises(UserError, match="must give logits"):
+        owned(habit)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_weight_norm_and_a_change_in_place(pictures, tmp_path):
+    g = nn.Sequential(nn.utils.weight_norm(nn.ConvTranspose2d(6, 3, 8)), nn.Tanh())
+    ganforge.train(pictures, tmp_path, steps=2, generator=g, discriminator=Habit(lambda _, x: x), **SETTINGS)
+    drawn = (g(torch.from_numpy(latents(0, range(2), 6))[:, :, None, None]).permute(0, 2, 3, 1) + 1) * 127.5
+    np.testing.assert_allclose(ganforge.load(tmp_path, generator=g).sample(2), drawn.detach(), atol=1)
+
+
+def test_more_classes_than_the_networks_know_are_refused(classes, tmp_path):
+    nets = unusual()
+    nets["generator"].labels = nn.Embedding(1, 6)
+    with pytest.raises(UserError, match="the data has 2 classes, but the generator fails on the last"):
+        ganforge.train(classes, tmp_path, steps=1, conditional=True, **nets, **SETTINGS)

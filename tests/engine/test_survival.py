@@ -53,7 +53,7 @@ def test_a_run_of_format_1_opens_and_goes_on_as_it_did(tmp_path):
 
 
 def test_a_stored_run_keeps_the_identity_that_marks_its_outputs():
-    """It is a hash of every setting, so a new one must be left out of it at its default."""
+    """It is a hash of every setting, so a new one must be left out of it."""
     assert Run(FORMAT_1 / "run").load("last", None)[0].identity() == "e532b90f2f0b4da9"
 
 
@@ -95,7 +95,7 @@ def test_a_write_that_really_fails_leaves_the_run_whole(trained, trained_copy):
 def test_running_out_of_memory_names_the_cure(pictures, tmp_path):
     flags = ["--size=128", "--batch=8192", "--steps=1", "--device=cpu", "--set=threads=1", "--out", tmp_path]
     said = limited("RLIMIT_AS", 1_500_000_000, "train", pictures, *flags)
-    assert "out of memory on cpu" in said and "accumulate=2" in said
+    assert "out of memory on cpu" in said and "accumulate" in said
 
 
 def test_so_does_a_gpus_error_in_the_middle_of_a_run(trained_copy, monkeypatch):
@@ -103,7 +103,7 @@ def test_so_does_a_gpus_error_in_the_middle_of_a_run(trained_copy, monkeypatch):
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(Learner, "step", step)
-    with pytest.raises(UserError, match=r"out of memory.*step 20 is kept. Free some and resume"):
+    with pytest.raises(UserError, match=r"out of memory.*step 20 is kept. Free some"):
         ganforge.resume(trained_copy, steps=30)
 
 

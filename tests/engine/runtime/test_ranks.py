@@ -127,6 +127,7 @@ class TestTwoNodes:
         run = Run(shutil.copytree(two_nodes[0] / "0/alone", tmp_path / "run"))
         assert run.load()[0].ranks == 2
         ganforge.resume(run.path, steps=6)
+        assert run.load()[0].config.accumulate == 2  # each pass is what a rank had
         assert (run.load()[0].ranks, run.rows()[-1]["images"]) == (1, 24)
 
 
