@@ -54,7 +54,7 @@ def kills(count: int, folder: Path, data: str = "demo", seed: int = 0) -> dict[s
     Returns how many fell where.
     """
     context, rng = multiprocessing.get_context("forkserver"), random.Random(seed)
-    context.set_forkserver_preload(["ganforge.commands", "ganforge.job", "torch._dynamo"])
+    context.set_forkserver_preload(["ganforge.commands", "ganforge.job"])
     tally = {"kills": 0, "during a save": 0, "before the first checkpoint": 0, "runs": 0}
     unbroken: dict[str, tuple[Run, float]] = {}
 
@@ -126,7 +126,7 @@ def long(steps: int, folder: Path, parts: int = 5) -> dict[str, list[float]]:
         timed(Records, "log", "row, ms"),
         timed(Records, "page", "report, ms"),
     ):
-        ganforge.train("demo", run.path, steps=steps, **TINY)
+        ganforge.train("demo", run.path, recipe="dcgan-2015", steps=steps, **TINY)
     return {
         name: [statistics.median(each or [float("nan")]) for each in found] for name, found in costs.items()
     }

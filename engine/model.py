@@ -126,15 +126,11 @@ class Model:
 
     def render(self, noise: np.ndarray, labels: np.ndarray) -> Iterator[np.ndarray]:
         """`draw` in batches that bound the memory."""
-        for start in range(0, len(noise), self._batch):
-            yield self.draw(noise[start : start + self._batch], labels[start : start + self._batch])
-
-    @property
-    def _batch(self) -> int:
-        return batch_length(*self.size)
+        return (self.draw(noise[part], labels[part]) for part in map(list, self._parts(len(noise))))
 
     def _parts(self, count: int) -> Iterator[range]:
-        return (range(start, min(start + self._batch, count)) for start in range(0, count, self._batch))
+        length = batch_length(*self.size)
+        return (range(count)[start : start + length] for start in range(0, count, length))
 
     def _series(
         self, count: int, seed: int, class_name: str | None, truncation: float

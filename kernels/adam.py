@@ -16,9 +16,11 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from .dialect import jit, tl
 from .launch import cdiv, launch
@@ -109,8 +111,7 @@ def _laid_like(weight: Tensor, grad: Tensor) -> Tensor:
     return grad if same else torch.empty_like(weight, dtype=grad.dtype).copy_(grad)
 
 
-@torch.library.custom_op("ganforge::adam", mutates_args=["weights", "state"])
-def adam(
+def _update(
     grads: list[Tensor], weights: list[Tensor], state: Tensor, step: Tensor, lr: Tensor,
     rate: Tensor | None, scale: Tensor | None, beta1: float, beta2: float | None, triton: bool,
     clip: float = 0.0,
@@ -123,3 +124,12 @@ def adam(
     tensors = (tuple(map(_laid_like, weights, grads)), tuple(weights), state, step, lr, rate, scale)
     grid = (state.shape[1] // BLOCK,)
     launch(_adam, grid, state.device, *tensors, *logs, beta1, beta2, EPS, clip, *layout, BLOCK)
+
+
+_op = torch.library.custom_op("ganforge::adam", _update, mutates_args=["weights", "state"])
+
+
+def adam(*arguments: Any) -> None:
+    """As `_update`. Only a trace or a meta tensor needs the op, whose first call imports the compiler."""
+    traced = is_in_torch_dispatch_mode() or torch.compiler.is_compiling() or arguments[2].is_meta
+    (_op if traced else _update)(*arguments)

@@ -1,5 +1,6 @@
 """A classifier from few labels: D has an output for each class, and a last one that means "generated"."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -110,7 +111,8 @@ class Classify(Task):
 
     def _judged(self, images: Tensor, averaged: bool = False) -> list[Tensor]:
         """Their features and logits."""
-        d, judge = self.optimizers["d"], self.d
+        d = self.optimizers["d"]
+        judge: Callable[[Tensor], tuple[Tensor, Tensor]] = self.d
         if averaged and d.half_life_steps:
             pairs = zip(d.row("average").items(), d.weights, strict=True)
             judge = partial(functional_call, self.d, {name: t.to(live.dtype) for (name, t), live in pairs})

@@ -129,9 +129,8 @@ class Task(ABC):
         typical: Callable[[int], tuple[Tensor, ...]],
     ) -> nn.Module:
         """A network in fp32, to ship. Training's BN statistics describe other weights, so it gets its own."""
-        with torch.device("meta"):
-            net = build(self.config, self.classes)
-        net.to_empty(device=self.device)
+        with torch.random.fork_rng([]):  # on the meta device, initialising would import the compiler
+            net = build(self.config, self.classes).to(self.device)
         optimizer = self.optimizers[name]
         weights = optimizer.row("average" if optimizer.half_life_steps else "master")
         weights |= optimizer.net.named_buffers(remove_duplicate=False)

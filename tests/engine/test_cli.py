@@ -50,6 +50,11 @@ def test_help_imports_nothing_heavy():
     assert not modules & {"torch", "numpy", "PIL", "rich"}
 
 
+def test_training_on_a_cpu_does_not_import_the_compiler(flags, pictures, tmp_path):
+    modules = imported_by("train", pictures, "--out", tmp_path, "--steps", 1, *flags)
+    assert "torch" in modules and "torch._dynamo" not in modules
+
+
 def test_an_onnx_file_runs_without_torch(exported, tmp_path):
     modules = imported_by("sample", exported, "--count", 2, "--out", tmp_path)
     assert "onnxruntime" in modules

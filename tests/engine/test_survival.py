@@ -21,7 +21,7 @@ from ganforge.runtime.learner import Learner
 FORMAT_1 = Path(__file__).with_name("format-1")
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's signals and resource limits")
 LIMITED = """
-import resource, sys, psutil, ganforge.cli, ganforge.job, ganforge.trainer, torch._dynamo
+import resource, sys, psutil, ganforge.cli, ganforge.job, ganforge.trainer
 kind, room = sys.argv.pop(1), int(sys.argv.pop(1))
 room += psutil.Process().memory_info().vms * (kind == "RLIMIT_AS")
 resource.setrlimit(getattr(resource, kind), (room, room))
