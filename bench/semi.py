@@ -15,11 +15,11 @@ from ganforge.files import write_atomic
 from ganforge.metrics.accuracy import Accuracy
 from ganforge.run import Run
 
-SUPERVISED = {"adversarial_weight": 0, "consistency_weight": 0}
+SUPERVISED = {"recipe": "semi", "adversarial_weight": 0, "consistency_weight": 0}
 METHODS: dict[str, dict[str, Any]] = {
-    "semi": {},
+    "semi": {"recipe": "semi"},
     "ss-dcgan": {"recipe": "ss-dcgan"},
-    "no-generator": {"adversarial_weight": 0},
+    "no-generator": {"recipe": "semi", "adversarial_weight": 0},
     "labels-alone": SUPERVISED,
     "all-labels": SUPERVISED | {"labels": 0},
 }
@@ -47,17 +47,14 @@ def main(argv: list[str] | None = None) -> dict[tuple[str, int], list[float]]:
     parser.add_argument("--labels", type=int, nargs="+", default=[20, 50, 100, 200])
     parser.add_argument("--draws", type=int, default=10)
     parser.add_argument("--methods", nargs="+", default=list(METHODS), choices=METHODS)
-    parser.add_argument(
-        "--set", action="append", default=[], metavar="KEY=VALUE", help="such as recipe=semi-photos"
-    )
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="such as minutes=30")
     options = parser.parse_args(argv)
     options.out.mkdir(parents=True, exist_ok=True)
     given = dict(pair.split("=", 1) for pair in options.set)
     budget = {} if given.keys() & {"steps", "epochs"} else {"minutes": "10"}
     errors: dict[tuple[str, int], dict[int, float]] = {}
     for draw, labels, method in itertools.product(range(options.draws), options.labels, options.methods):
-        settings: dict[str, Any] = {"recipe": "semi", "labels": labels, "seed": draw} | budget | given
-        settings |= METHODS[method]
+        settings: dict[str, Any] = {"labels": labels, "seed": draw} | budget | given | METHODS[method]
         folder = options.out / f"{method}-{settings['labels']}-{draw}"
         errors.setdefault((method, settings["labels"]), {})[draw] = error_of(folder, options.data, settings)
     print("| Method | Labels | Test error, % | Deviation | Draws |\n|---|---|---|---|---|")

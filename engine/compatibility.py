@@ -7,11 +7,7 @@ from ganforge.data.settings import PAIRED
 from ganforge.errors import UserError
 
 RECIPES = {"generate": "dcgan", "colorize": "colorize", "translate": "translate", "classify": "semi"}
-NETWORK_TASKS = {
-    "unet": PAIRED,
-    "lsgan": PAIRED,
-    **dict.fromkeys(("peaks", "semi", "ss-dcgan"), ("classify",)),
-}
+NETWORK_TASKS = {"unet": PAIRED, "lsgan": PAIRED, "semi": ("classify",), "ss-dcgan": ("classify",)}
 ADVERSARIAL = "loss", "penalty", "label_flip", "dropout", "aid", "simultaneous", "g_first", "accumulate"
 CLASSIFYING = (
     "labels",
@@ -20,7 +16,6 @@ CLASSIFYING = (
     "adversarial_weight",
     "consistency_weight",
     "confidence",
-    "teacher",
 )
 ONLY = {  # a setting: the tasks or networks that read it
     **dict.fromkeys(("conditional", "energy_weight"), ("generate",)),

@@ -43,7 +43,7 @@ class Config(DataSettings):
 
     # Networks
     network: Literal[
-        "dcgan", "dcgan-3x3", "dcgan-5x5", "resnet", "unet", "lsgan", "peaks", "semi", "ss-dcgan", "own"
+        "dcgan", "dcgan-3x3", "dcgan-5x5", "resnet", "unet", "lsgan", "semi", "ss-dcgan", "own"
     ] = "dcgan"
     latent: int = _within(100, 1, 4096)
     width: int = _within(64, 1, 512)  # channels next to the image; doubled at each halving
@@ -78,7 +78,6 @@ class Config(DataSettings):
     labelled_batch: int = _within(32, 2, 65536)  # `batch` is then of unlabelled images
     consistency_weight: float = _within(0.0, 0)  # of confident guesses, as labels of distorted copies
     confidence: float = _within(0.95, 0, 1)
-    teacher: bool = False  # the guesses are those of the averaged weights
     adversarial_weight: float = _within(1.0, 0)  # of telling real from generated; 0 turns G off
     feature_matching: bool = False  # G matches the real images' mean features, and does not aim to fool D
 

@@ -1,6 +1,5 @@
 """Discriminators with K + 1 outputs, and the generator of the published semi-supervised GAN."""
 
-from functools import partial
 from itertools import pairwise
 
 import torch
@@ -20,14 +19,13 @@ class Classifier(nn.Module):
         super().__init__()
         self.encoder = None if config.encoder == "none" else ResNet()
         layers = _pretrained if self.encoder else _published if config.network == "ss-dcgan" else _pooled
-        self.peaks = config.network == "peaks" and not self.encoder
         *blocks, last = layers(config)
         self.blocks = initialised(BlockChain(*blocks, last))
         self.head = initialised(ConvBlock(nn.Conv2d(last[0].out_channels, classes + 1, 1)))  # type: ignore[arg-type]
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         maps = [*self.encoder.maps(images)][-1] if self.encoder else images
-        features = (Tensor.amax if self.peaks else Tensor.mean)(self.blocks(maps), (2, 3), keepdim=True)
+        features = self.blocks(maps).mean((2, 3), keepdim=True)
         return features.flatten(1), self.head(features).flatten(1)
 
 
@@ -37,10 +35,10 @@ def _levels(config: Config) -> list[int]:
 
 
 def _pooled(config: Config) -> list[ConvBlock]:
-    """`peaks` has ReLUs, and each feature is its map's maximum: it learns far sooner than `semi`."""
     sizes = pairwise([config.channels, *_levels(config)])
-    block = partial(judging, config, slope=0 if config.network == "peaks" else SLOPE)
-    return [each for a, b in sizes for each in (block(a, b, 4, 2, 1), block(b, b, 3, 1, 1))]
+    return [
+        each for a, b in sizes for each in (judging(config, a, b, 4, 2, 1), judging(config, b, b, 3, 1, 1))
+    ]
 
 
 def _pretrained(config: Config) -> list[ConvBlock]:

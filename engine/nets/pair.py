@@ -23,8 +23,7 @@ FAMILIES = {
     "dcgan-5x5": (dcgan.generator_5x5, dcgan.discriminator_5x5),
     "resnet": (resnet.generator, resnet.discriminator),
 }
-# A `Classifier` judges these.
-SEMI = {"peaks": dcgan.generator, "semi": dcgan.generator, "ss-dcgan": classifiers.published_generator}
+SEMI = {"semi": dcgan.generator, "ss-dcgan": classifiers.published_generator}  # a `Classifier` judges these
 PAIRED = {"unet": (unet.UNet, unet.discriminator), "lsgan": (lsgan.Shallow, lsgan.discriminator)}
 
 

@@ -89,14 +89,7 @@ def _spawned(size: int) -> Iterator[Ranks]:
         others: list[Any] = []
         stack.callback(_end, others)
         for rank in range(1, size):
-            command = [
-                sys.executable,
-                "-P",
-                "-m",
-                "ganforge.follower",
-                file,
-                *map(str, (rank, size, os.getpid())),
-            ]
+            command = [sys.executable, "-Pm", "ganforge.follower", file, *map(str, (rank, size, os.getpid()))]
             others.append(subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True))
         ranks = Ranks(0, size, 0, size, broken=lambda: any(each.poll() for each in others))
         with meeting(ranks, file):

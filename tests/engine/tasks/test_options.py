@@ -29,7 +29,6 @@ OPTIONS = {
     "colorize": {"encoder": "none"},
     "colorize-lsgan": {},
     "semi": {"labelled_batch": 2, "flip": True},
-    "semi-photos": {"labelled_batch": 2},
     "ss-dcgan": {"labelled_batch": 2, "g_updates": 2},
     "translate": {"augment": ("colour", "cutout"), "dropout": 0.1, "penalty": "r1"},
 }
