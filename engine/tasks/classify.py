@@ -34,12 +34,9 @@ class Classify(Task):
         self.warps = torch.zeros(real, WARP_DRAWS, device=device)
         self.changes = torch.zeros(real + few, DRAWS, device=device)
         self.shares = torch.full((self.classes,), 1 / self.classes, device=device)  # of recent guesses
-        self.mine = torch.tensor(
-            self.ranks.share(few), device=device
-        )  # of the labelled, and of the generated
-        self.my_reals = torch.cat(
-            [self.mine, few + torch.tensor(self.ranks.share(config.batch), device=device)]
-        )
+        # This rank's places among the labelled or the generated images, and among all the real ones.
+        self.mine, pile = (torch.tensor(self.ranks.share(n), device=device) for n in (few, config.batch))
+        self.my_reals = torch.cat([self.mine, few + pile])
 
     def draw(self, rng: torch.Generator) -> None:
         self.picks.random_(len(self.known), generator=rng)
