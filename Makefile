@@ -19,7 +19,7 @@ demo: .venv/ready
 	$(BIN)/ganforge sample $(RUN)/generator.onnx --count 64 --grid --out $(RUN)/demo.png
 
 test: lint docs/examples/node_modules
-	$(BIN)/pytest --quiet --numprocesses 2 --dist loadgroup
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --quiet --numprocesses 2 --dist loadgroup
 
 # Without npm, the tests of the JavaScript examples skip.
 docs/examples/node_modules: docs/examples/package.json

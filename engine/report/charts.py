@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from html import escape
+from typing import Any
 
 import numpy as np
 
@@ -25,13 +26,14 @@ def _short(value: float) -> str:
     return f"{value / size:.4g}{suffix}"
 
 
+def _averaged(rows: Series) -> np.ndarray:
+    edges = np.linspace(0, len(rows), min(len(rows), POINTS) + 1).round().astype(int)
+    return np.add.reduceat(np.array(rows, float), edges[:-1]) / np.diff(edges)[:, None]
+
+
 def chart(title: str, note: str, series: Mapping[str, Series], best: int, log: bool = False) -> str:
     """Values against steps, with a dashed line at the step `best`. Empty if there is nothing to draw."""
-    lines = {
-        name: np.array([part.mean(0) for part in np.array_split(np.array(rows), min(len(rows), POINTS))])
-        for name, rows in series.items()
-        if rows
-    }
+    lines = {name: _averaged(rows) for name, rows in series.items() if rows}
     if not lines:
         return ""
     scale = (lambda y: np.log10(np.maximum(y, 1e-6))) if log else (lambda y: y)
@@ -41,18 +43,21 @@ def chart(title: str, note: str, series: Mapping[str, Series], best: int, log: b
         low = math.floor(scale(values.min()))
         ys = [10.0**n for n in range(low, max(math.ceil(scale(values.max())), low + 1) + 1)]
 
-    def across(step: float) -> int:
-        return round(np.interp(step, (xs[0], xs[-1]), (LEFT, WIDTH - RIGHT)))
+    def across(steps: Any) -> Any:
+        """As `down`, of one number or of a whole line's."""
+        return np.interp(steps, (xs[0], xs[-1]), (LEFT, WIDTH - RIGHT)).round().astype(int).tolist()
 
-    def down(value: float) -> float:
-        return round(float(np.interp(scale(value), (scale(ys[0]), scale(ys[-1])), (HEIGHT - BOTTOM, TOP))), 1)
+    def down(values: Any) -> Any:
+        return (
+            np.interp(scale(values), (scale(ys[0]), scale(ys[-1])), (HEIGHT - BOTTOM, TOP)).round(1).tolist()
+        )
 
     parts = [f'<path class="grid" d="M{LEFT} {down(y)}H{WIDTH - RIGHT}"/>' for y in ys]
     parts += [f'<text x="{LEFT - 6}" y="{down(y) + 4}" text-anchor="end">{_short(y)}</text>' for y in ys]
     parts += [f'<text x="{across(x)}" y="{HEIGHT - 6}" text-anchor="middle">{_short(x)}</text>' for x in xs]
     parts += [f'<path class="best" d="M{across(best)} {TOP}V{HEIGHT - BOTTOM}"/>']
     for number, points in enumerate(lines.values()):  # "h0" leaves a dot where there is only one point
-        path = " ".join(f"{across(x)},{down(y)}" for x, y in points)
+        path = " ".join(f"{x},{y}" for x, y in zip(across(points[:, 0]), down(points[:, 1]), strict=True))
         parts.append(f'<path class="line s{number}" d="M{path}h0"/>')
     keys = "".join(f' <span class="s{n}">&#9632; {escape(name)}</span>' for n, name in enumerate(lines))
     return (
