@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import passes
+from . import passes, winograd
 from .shapes import Geometry, Pass
 
 
@@ -31,6 +31,8 @@ def _thin_up(small: Tensor, weight: Tensor, g: Geometry) -> Tensor:
 def run(job: Pass, a: Tensor, b: Tensor) -> Tensor:
     """A small map is faster as a matrix product, but only in bf16: fp32 products go to a slower library."""
     g, shape, dense = job.g, job.shapes[2], job.g.dense
+    if winograd.pays(job):
+        return winograd.run(job, a, b)
     if job.kind == "up":
         if dense:
             return (a.flatten(1) @ b.flatten(1)).view(shape)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from ganforge.kernels import ConvBlock, cpu, passes, race
+from ganforge.kernels import ConvBlock, cpu, passes, race, winograd
 from ganforge.kernels.shapes import Geometry, Pass
 
 
@@ -26,6 +26,18 @@ def test_every_form_matches_float64(seed, dtype):
         found, truth = cpu.run(job, a, b), passes.reference(job, a.double(), b.double())
         assert found.shape == truth.shape and found.is_contiguous()
         assert (found - truth).norm() < max(torch.finfo(dtype).eps, 1e-5) * truth.norm(), job
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_winograd_matches_float64_at_any_size(seed, monkeypatch):
+    pick = random.Random(seed).choice
+    monkeypatch.setattr(winograd, "TILES_AT_ONCE", pick([1, 8, 256]))
+    g = Geometry(pick([2, 8, 9, 16, 19]), pick([3, 8, 14, 17]), pick([1, 5]), pick([2, 7]), 4, 4, 2, 1)
+    for kind in ("down", "up", "weight"):
+        a, b, _ = race.example(job := Pass(kind, g, pick([1, 5]), torch.float32), torch.device("cpu"))
+        found, truth = winograd.run(job, a, b), passes.reference(job, a.double(), b.double())
+        assert found.shape == truth.shape and found.is_contiguous()
+        assert (found - truth).norm() < 1e-5 * truth.norm(), job
 
 
 @pytest.mark.parametrize("conv", [nn.Conv2d(3, 5, 4, 2, 1), nn.ConvTranspose2d(3, 2, 4, 2, 1, 1)])
