@@ -15,11 +15,11 @@ from ganforge.files import write_atomic
 from ganforge.metrics.accuracy import Accuracy
 from ganforge.run import Run
 
-SUPERVISED = {"recipe": "semi", "adversarial_weight": 0, "consistency_weight": 0}
+SUPERVISED = {"adversarial_weight": 0, "consistency_weight": 0}
 METHODS: dict[str, dict[str, Any]] = {
-    "semi": {"recipe": "semi"},
+    "semi": {},
     "ss-dcgan": {"recipe": "ss-dcgan"},
-    "no-generator": {"recipe": "semi", "adversarial_weight": 0},
+    "no-generator": {"adversarial_weight": 0},
     "labels-alone": SUPERVISED,
     "all-labels": SUPERVISED | {"labels": 0},
 }
@@ -45,6 +45,7 @@ def main(argv: list[str] | None = None) -> dict[tuple[str, int], list[float]]:
     parser.add_argument("data", help="with a test split, or give --set holdout=0.2")
     parser.add_argument("--out", type=Path, required=True, help="a folder for the runs")
     parser.add_argument("--labels", type=int, nargs="+", default=[20, 50, 100, 200])
+    parser.add_argument("--recipe", default="semi", help="of every method but ss-dcgan")
     parser.add_argument("--draws", type=int, default=10)
     parser.add_argument("--methods", nargs="+", default=list(METHODS), choices=METHODS)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="such as minutes=30")
@@ -54,7 +55,8 @@ def main(argv: list[str] | None = None) -> dict[tuple[str, int], list[float]]:
     budget = {} if given.keys() & {"steps", "epochs"} else {"minutes": "10"}
     errors: dict[tuple[str, int], dict[int, float]] = {}
     for draw, labels, method in itertools.product(range(options.draws), options.labels, options.methods):
-        settings: dict[str, Any] = {"labels": labels, "seed": draw} | budget | given | METHODS[method]
+        settings: dict[str, Any] = {"recipe": options.recipe, "labels": labels, "seed": draw}
+        settings |= budget | given | METHODS[method]
         folder = options.out / f"{method}-{settings['labels']}-{draw}"
         errors.setdefault((method, settings["labels"]), {})[draw] = error_of(folder, options.data, settings)
     print("| Method | Labels | Test error, % | Deviation | Draws |\n|---|---|---|---|---|")

@@ -16,7 +16,8 @@ from ganforge.files import write_atomic
 if TYPE_CHECKING:
     from torch import Tensor
 
-FORMAT = 5  # earlier formats lack some fields of the header and its settings, and mean their defaults
+FORMAT = 6  # earlier formats lack some fields of the header and its settings, and mean their defaults
+LATER = ("teacher", "muon", "warp_share")  # settings since format 5, which must not change an `identity`
 MODEL = "model."  # the prefix of the network that is run and exported
 GENERATOR = "generator."  # and of a classifier's generator
 
@@ -43,7 +44,9 @@ class Header:
 
     def identity(self) -> str:
         """Tells this model from others, and is the same in its ONNX file."""
-        facts = self.config.to_toml(), self.fingerprint, self.step, self.seconds
+        lines = self.config.to_toml().splitlines(keepends=True)
+        settings = "".join(line for line in lines if line.split()[0] not in LATER)
+        facts = settings, self.fingerprint, self.step, self.seconds
         return hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
 
     def left(self) -> tuple[int | None, float | None]:

@@ -7,7 +7,11 @@ from ganforge.data.settings import PAIRED
 from ganforge.errors import UserError
 
 RECIPES = {"generate": "dcgan", "colorize": "colorize", "translate": "translate", "classify": "semi"}
-NETWORK_TASKS = {"unet": PAIRED, "lsgan": PAIRED, "semi": ("classify",), "ss-dcgan": ("classify",)}
+NETWORK_TASKS = {
+    "unet": PAIRED,
+    "lsgan": PAIRED,
+    **dict.fromkeys(("semi", "semi-relu", "ss-dcgan"), ("classify",)),
+}
 ADVERSARIAL = "loss", "penalty", "label_flip", "dropout", "aid", "simultaneous", "g_first", "accumulate"
 CLASSIFYING = (
     "labels",
@@ -16,6 +20,8 @@ CLASSIFYING = (
     "adversarial_weight",
     "consistency_weight",
     "confidence",
+    "teacher",
+    "muon",
 )
 ONLY = {  # a setting: the tasks or networks that read it
     **dict.fromkeys(("conditional", "energy_weight"), ("generate",)),
@@ -42,3 +48,7 @@ def check(config: Config) -> None:
         raise UserError("simultaneous contradicts g_first; set one of them to false")
     if config.task == "classify" and config.d_norm == "spectral":
         raise UserError("a classifier has no spectral norm; set d_norm to batch or none")
+    if config.muon and config.d_norm != "batch":
+        raise UserError("muon moves only filters that a BatchNorm follows; set muon=0 or d_norm=batch")
+    if config.teacher and not config.ema_half_life_images:
+        raise UserError("a teacher is the averaged weights; set ema_half_life_images, or teacher=false")

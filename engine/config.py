@@ -40,10 +40,11 @@ class Config(DataSettings):
     warp_zoom: float = _within(0.0, 0, 3)  # 1 is from half to double
     warp_degrees: float = _within(0.0, 0, 180)
     warp_shear: float = _within(0.0, 0, 1)  # slants it, and changes its proportions
+    warp_share: float = _within(1.0, 0, 1)  # of the images; the others are only shifted, and so stay sharp
 
     # Networks
     network: Literal[
-        "dcgan", "dcgan-3x3", "dcgan-5x5", "resnet", "unet", "lsgan", "semi", "ss-dcgan", "own"
+        "dcgan", "dcgan-3x3", "dcgan-5x5", "resnet", "unet", "lsgan", "semi", "semi-relu", "ss-dcgan", "own"
     ] = "dcgan"
     latent: int = _within(100, 1, 4096)
     width: int = _within(64, 1, 512)  # channels next to the image; doubled at each halving
@@ -71,13 +72,14 @@ class Config(DataSettings):
     dropout: float = _within(0.0, 0, 0.9)  # on D's input
     g_dropout: float = _within(0.0, 0, 0.9)  # of the channels that the U-Net's encoder hands on
     clip: float = _within(0.0, 0)  # the bound on D's weights; 0 sets none
-    augment: tuple[Literal["colour", "shift", "cutout"], ...] = ()
+    augment: tuple[Literal["colour", "mild-colour", "shift", "cutout"], ...] = ()
 
     # A classifier's loss, besides that on its labels
     labels: int = _within(0, 0)  # how many to draw, in equal shares, hiding the rest; 0 keeps all
     labelled_batch: int = _within(32, 2, 65536)  # `batch` is then of unlabelled images
     consistency_weight: float = _within(0.0, 0)  # of confident guesses, as labels of distorted copies
     confidence: float = _within(0.95, 0, 1)
+    teacher: bool = False  # the guesses are those of the averaged weights
     adversarial_weight: float = _within(1.0, 0)  # of telling real from generated; 0 turns G off
     feature_matching: bool = False  # G matches the real images' mean features, and does not aim to fool D
 
@@ -88,6 +90,7 @@ class Config(DataSettings):
     optimizer: Literal["adam", "sgd"] = "adam"  # SGD takes beta1 as its momentum
     lr_g: float = _within(2e-4, 0, 1)
     lr_d: float = _within(2e-4, 0, 1)
+    muon: float = _within(0.0, 0, 1000)  # hidden filters turn by this many times lr_d; 0 leaves them to Adam
     beta1: float = _within(0.5, 0, 0.9999)
     beta2: float = _within(0.999, 0, 0.999999)
     gradient_cap: float = _within(0.0, 0)  # a longer gradient is scaled down to this norm; 0 sets none

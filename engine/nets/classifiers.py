@@ -1,5 +1,6 @@
 """Discriminators with K + 1 outputs, and the generator of the published semi-supervised GAN."""
 
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -36,9 +37,8 @@ def _levels(config: Config) -> list[int]:
 
 def _pooled(config: Config) -> list[ConvBlock]:
     sizes = pairwise([config.channels, *_levels(config)])
-    return [
-        each for a, b in sizes for each in (judging(config, a, b, 4, 2, 1), judging(config, b, b, 3, 1, 1))
-    ]
+    block = partial(judging, config, slope=0 if config.network == "semi-relu" else SLOPE)
+    return [each for a, b in sizes for each in (block(a, b, 4, 2, 1), block(b, b, 3, 1, 1))]
 
 
 def _pretrained(config: Config) -> list[ConvBlock]:

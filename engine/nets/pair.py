@@ -23,7 +23,8 @@ FAMILIES = {
     "dcgan-5x5": (dcgan.generator_5x5, dcgan.discriminator_5x5),
     "resnet": (resnet.generator, resnet.discriminator),
 }
-SEMI = {"semi": dcgan.generator, "ss-dcgan": classifiers.published_generator}  # a `Classifier` judges these
+# A `Classifier` judges these.
+SEMI = {"semi": dcgan.generator, "semi-relu": dcgan.generator, "ss-dcgan": classifiers.published_generator}
 PAIRED = {"unet": (unet.UNet, unet.discriminator), "lsgan": (lsgan.Shallow, lsgan.discriminator)}
 
 

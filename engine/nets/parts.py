@@ -43,12 +43,13 @@ def judging(
     first: bool = False,
     linear: bool = False,
     plain: bool = False,
+    slope: float = SLOPE,
 ) -> ConvBlock:
     """A block of D. The `first` has no BatchNorm, nor a bias if `plain`; a `linear` one no activation."""
     batch = config.d_norm == "batch"
     bias = not batch or (first and not plain)
     norm: list[nn.Module] = [nn.BatchNorm2d(b)] if batch and not first else []
-    activation = [] if linear else [nn.LeakyReLU(SLOPE, True)]
+    activation = [] if linear else [nn.LeakyReLU(slope, True) if slope else nn.ReLU(True)]
     return ConvBlock(nn.Conv2d(a, b, k, stride, pad, bias=bias), *norm, *activation)
 
 

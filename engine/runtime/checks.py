@@ -42,8 +42,10 @@ def probe(task: Task, run: Callable[[], object]) -> dict[str, Tensor]:
             optimizer.scalars["scale"].fill_(256)  # at the usual start, either path may or may not overflow
     before = task.optimizers["g"].flat[0].clone()
     run()
-    # After one update, Adam's first moment is the gradient times a constant.
-    found = {f"gradients of {net.upper()}": each.flat[1].clone() for net, each in task.optimizers.items()}
+    found = {
+        f"gradients of {net.upper()}": torch.cat([moment.flatten() for moment in each.moments().values()])
+        for net, each in task.optimizers.items()
+    }
     update = "gradients of G, as applied" if task.config.optimizer == "sgd" else "update"
     return found | {"losses": task.metrics.clone(), update: (task.optimizers["g"].flat[0] - before).norm()}
 

@@ -1,4 +1,4 @@
-"""Adam or SGD over fp32 master weights, with everything that changes held in tensors."""
+"""Adam, SGD or Muon over fp32 master weights, with everything that changes held in tensors."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ganforge.kernels.adam import adam, starts, views
 
+from . import muon
 from .ranks import averaged
 
 ROWS = ("master", "m", "v", "average")
@@ -20,12 +21,14 @@ class Optimizer:
     """Takes over a network: its filters become working copies in `dtype`, so no pass has to cast them.
 
     With no second beta it is SGD. `clip` bounds every weight, and `cap` the gradient's norm.
-    If `joined`, each update first averages the gradients over the ranks.
+    If `joined`, each update first averages the gradients over the ranks. With a `muon_gain`, the filters that
+    a BatchNorm follows take Muon's steps instead, at so many times `lr` at first.
     """
 
     def __init__(
         self, net: nn.Module, lr: float, betas: tuple[float, float | None], dtype: torch.dtype, triton: bool,
         half_life_steps: float = 0, clip: float = 0.0, cap: float = 0.0, joined: bool = False,
+        muon_gain: float = 0.0,
     ) -> None:  # fmt: skip
         self.net, self.betas, self.triton, self.half_life_steps = net, betas, triton, half_life_steps
         self.clip, self.cap, self.joined, self.grads = clip, cap, joined, list[Tensor]()
@@ -38,6 +41,10 @@ class Optimizer:
         for weight in (*self.weights, *net.buffers()):
             if weight.dim() > 1 and not getattr(net, "autocasts", False):
                 weight.data = weight.data.to(dtype)
+        self.muon_gain, masters = muon_gain, self.row("master")
+        self.momenta = {
+            name: torch.zeros_like(masters[name]) for name in muon.normed_filters(net) if muon_gain
+        }
         start = {"updates": 0.0, "lr": lr} | (
             {"scale": SCALE_START, "calm": 0.0} if dtype == torch.float16 else {}
         )
@@ -65,7 +72,29 @@ class Optimizer:
         if self.half_life_steps:
             rate = 1 - torch.exp2(-1 / (updates * AVERAGE_RAMP).clamp(max=self.half_life_steps))
         lr = self.scalars["lr"]
+        if self.momenta:
+            grads = self._after_muon(grads, divisor)
         adam(grads, self.weights, self.flat, updates, lr, rate, divisor, *self.betas, self.triton, self.clip)
+
+    def _after_muon(self, grads: list[Tensor], divisor: Tensor | None) -> list[Tensor]:
+        """Takes Muon's steps. Their gradients are returned as zeros, which move nothing more."""
+        rate, left = self.scalars["lr"] * self.muon_gain * muon.fade(self.scalars["updates"]), []
+        for (name, weight), at, grad in zip(
+            self.net.named_parameters(), starts(self.weights), grads, strict=False
+        ):
+            if (momentum := self.momenta.get(name)) is not None:
+                wide, (k, c, r, s) = grad.to(momentum.dtype), weight.shape
+                if divisor is not None:
+                    wide, rate = torch.where(divisor == 0, momentum, wide / divisor), rate * (divisor != 0)
+                # The compiler refuses to write through the strided views of `row`.
+                master = self.flat[0, at : at + weight.numel()].view(k, r, s, c).permute(0, 3, 1, 2)
+                muon.step(master, momentum, wide, rate, self.betas[0], weight.dtype)
+            left.append(grad if momentum is None else torch.zeros_like(grad))
+        return left
+
+    def moments(self) -> dict[str, Tensor]:
+        """The first ones. After one update, they are the gradients times a constant."""
+        return self.row("m") | self.momenta
 
     def _rescale(self, grads: list[Tensor]) -> Tensor:
         """Adapts the loss scale. Returns the one that these gradients carry, or 0 if they overflowed."""
@@ -93,6 +122,7 @@ class Optimizer:
     def tensors(self) -> dict[str, Tensor]:
         """All state by name, live. It is the same in every precision, but for the loss scale."""
         rows = {f"{row}.{name}": t for row in ROWS[: len(self.flat)] for name, t in self.row(row).items()}
+        rows |= {f"momentum.{name}": t for name, t in self.momenta.items()}
         return rows | {f"buffer.{name}": t for name, t in self.net.named_buffers()} | self.scalars
 
     @torch.no_grad()

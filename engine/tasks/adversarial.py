@@ -2,15 +2,16 @@
 
 from abc import abstractmethod
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import partial, reduce
 from itertools import pairwise
+from operator import add
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.utils import parametrize
 
-from ganforge.tasks.augment import DRAWS, WARP_DRAWS, augment, warp
+from ganforge.tasks.augment import DRAWS, WARP_DRAWS, augment, draw_warps, warp
 from ganforge.tasks.losses import LOSSES, penalty
 from ganforge.tasks.task import Task
 
@@ -23,6 +24,9 @@ class Seen(NamedTuple):
     labels: Tensor | None
     part: slice
     cost: Tensor | float  # what G pays besides D's verdict
+
+    def paid(self, verdict: Tensor) -> Tensor:
+        return verdict + self.cost if isinstance(self.cost, Tensor) else verdict
 
 
 class Adversarial(Task):
@@ -58,7 +62,7 @@ class Adversarial(Task):
         if self.config.flip:
             self.mirror.bernoulli_(0.5, generator=rng)
         if self.warps is not None:
-            self.warps.uniform_(-1, 1, generator=rng)
+            draw_warps(self.warps, self.config.warp_share, rng)
         if self.config.augment:
             self.changes.uniform_(generator=rng)
         if self.flipped is not None:
@@ -71,7 +75,7 @@ class Adversarial(Task):
     def step(self, penalise: bool = False, update_g: bool = True, aided: bool = False) -> None:
         config, (g, d) = self.config, (self.optimizers[net] for net in "gd")
         draws = range(config.g_first, len(self.latents)) if update_g else range(0)  # one for each update of G
-        shown, loss_g = torch.zeros_like(self.metrics), self.metrics[1]
+        figures, loss_g = [], self.metrics[1]
         if config.g_first:
             for draw in draws:
                 loss_g = self._update_g(draw, aided)
@@ -83,8 +87,9 @@ class Adversarial(Task):
         for part in self.parts:
             with torch.set_grad_enabled(keep or together):
                 seen = self._seen(part, 0)
-            shown += self._teach_d(seen, penalise, together, aided)
+            figures.append(self._teach_d(seen, penalise, together, aided))
         d.update()
+        shown = reduce(add, figures)
 
         for draw in draws:
             if together and not draw:
@@ -98,7 +103,7 @@ class Adversarial(Task):
 
     def _teach_d(self, seen: Seen, penalise: bool, together: bool, aided: bool) -> Tensor:
         """Adds D's gradients, and G's too if they go `together`. Returns this part's share of `METRICS`."""
-        (real, fake, labels, part, cost), config, loss = seen, self.config, self.loss
+        (real, fake, labels, part, _), config, loss = seen, self.config, self.loss
         judge = partial(self._scores, aided=aided)
         with self._one_weight():  # one spectral norm for all of an update's passes
             if together:  # two calls, so that G's gradient does not cross the real half
@@ -107,31 +112,35 @@ class Adversarial(Task):
                 both = torch.cat([real, fake.detach()])
                 scores = judge(both, None if labels is None else labels.repeat(2), groups=2)
             flipped = None if self.flipped is None else self.flipped[part]
-            total = loss_d = loss.of_d(scores[: len(real)], scores[len(real) :], flipped)
+            halves = scores.chunk(2)  # their gradients meet in one launch, where two slices' take five
+            total = loss_d = loss.of_d(halves[0], halves[1], flipped)
             if penalise:
                 d = partial(self._scores, labels=labels, twice=True)
                 weight = config.penalty_weight * config.penalty_every
                 total = loss_d + weight * penalty(config.penalty, d, real, fake.detach(), self.mix[part])
-        share, loss_g = len(real) / len(self.mine), torch.zeros_like(loss_d)
+        loss_g = loss_d  # stands in until G's own is known
         if together:
-            loss_g = loss.of_g(on_fake, lambda: scores[: len(real)].detach()) + cost
-            self.optimizers["g"].add(share * loss_g, retain=True)
-        self.optimizers["d"].add(share * total)
+            loss_g = seen.paid(loss.of_g(on_fake, lambda: scores[: len(real)].detach()))
+            self.optimizers["g"].add(self._share(loss_g, seen), retain=True)
+        self.optimizers["d"].add(self._share(total, seen))
         with torch.no_grad():
-            return share * torch.stack([loss_d, loss_g, *loss.chance(scores).view(2, -1).mean(1)])
+            return self._share(torch.stack([loss_d, loss_g, *loss.chance(scores).view(2, -1).mean(1)]), seen)
+
+    def _share(self, figure: Tensor, seen: Seen) -> Tensor:
+        return figure if len(self.parts) == 1 else len(seen.real) / len(self.mine) * figure
 
     def _update_g(self, draw: int, aided: bool, kept: Seen | None = None) -> Tensor:
         """Returns G's loss."""
-        judge, total = partial(self._scores, aided=aided), torch.zeros_like(self.metrics[1])
+        judge, losses = partial(self._scores, aided=aided), []
         with self.optimizers["d"].frozen():
             for part in self.parts:
-                real, fake, labels, _, cost = kept or self._seen(part, draw)
+                real, fake, labels, _, _ = seen = kept or self._seen(part, draw)
                 with self._one_weight():
-                    loss = self.loss.of_g(judge(fake, labels), partial(judge, real, labels)) + cost
-                self.optimizers["g"].add(loss := len(real) / len(self.mine) * loss)
-                total = total + loss.detach()
+                    loss = seen.paid(self.loss.of_g(judge(fake, labels), partial(judge, real, labels)))
+                self.optimizers["g"].add(loss := self._share(loss, seen))
+                losses.append(loss.detach())
         self.optimizers["g"].update()
-        return total
+        return reduce(add, losses)
 
     def _one_weight(self) -> AbstractContextManager[object]:
         """PyTorch's cache takes copies of a layer for one layer, and a user's networks may hold such."""

@@ -61,8 +61,16 @@ def _cutout(x: Tensor, u: Tensor) -> Tensor:
 
 def augment(x: Tensor, u: Tensor, kinds: Collection[str], colours: int = 3) -> Tensor:
     x = _colour(x, u, min(colours, x.shape[3])) if "colour" in kinds else x
+    x = _colour(x, 0.25 + u / 2, min(colours, x.shape[3])) if "mild-colour" in kinds else x  # half as far
     x = _shift(x, u) if "shift" in kinds else x
     return _cutout(x, u) if "cutout" in kinds else x
+
+
+def draw_warps(u: Tensor, share: float, rng: torch.Generator) -> None:
+    """Fills `warp`'s `u`, so that all but a `share` of the images are only shifted."""
+    u.uniform_(-1, 1, generator=rng)
+    if share < 1:
+        u[:, 2:] *= torch.empty_like(u[:, :1]).bernoulli_(share, generator=rng)
 
 
 def warp(

@@ -1,10 +1,14 @@
 """A classifier from few labels: D has an output for each class, and a last one that means "generated"."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.func import functional_call
 
-from ganforge.tasks.augment import DRAWS, WARP_DRAWS, augment, warp
+from ganforge.tasks.augment import DRAWS, WARP_DRAWS, augment, draw_warps, warp
 from ganforge.tasks.task import Task
 
 # Guesses lean against the classes that have lately been guessed most, or a few would swallow the rest
@@ -42,7 +46,7 @@ class Classify(Task):
         self.picks.random_(len(self.known), generator=rng)
         self.latents.normal_(generator=rng)
         self.mirror.bernoulli_(0.5 * self.config.flip, generator=rng)
-        self.warps.uniform_(-1, 1, generator=rng)
+        draw_warps(self.warps, self.config.warp_share, rng)
         self.changes.uniform_(generator=rng)
 
     def step(self, penalise: bool = False, update_g: bool = True, aided: bool = False) -> None:
@@ -82,7 +86,7 @@ class Classify(Task):
     def _inconsistency(self, plain: Tensor, logits: Tensor) -> Tensor:
         """A confident guess at an image becomes the label of its distorted copy (Sohn et al. 2020)."""
         with torch.no_grad():
-            guesses = self._judged(plain.to(self.dtype))[1][:, :-1]
+            guesses = self._judged(plain.to(self.dtype), self.config.teacher)[1][:, :-1]
             self.shares.lerp_(self.ranks.mean(guesses.softmax(1).mean(0)), 1 / MEMORY_STEPS)
             confidence, labels = (guesses - DEBIAS * (self.shares + 1e-6).log()).softmax(1).max(1)
         wrong = F.cross_entropy(logits[:, :-1], labels, reduction="none")
@@ -102,9 +106,14 @@ class Classify(Task):
     def _changed(self, images: Tensor, u: Tensor) -> Tensor:
         return augment(images, u, self.config.augment)
 
-    def _judged(self, images: Tensor) -> list[Tensor]:
+    def _judged(self, images: Tensor, averaged: bool = False) -> list[Tensor]:
         """Their features and logits."""
-        return [each.to(self.metrics.dtype) for each in self.d(images.permute(0, 3, 1, 2))]
+        d = self.optimizers["d"]
+        judge: Callable[[Tensor], tuple[Tensor, Tensor]] = self.d
+        if averaged:
+            pairs = zip(d.row("average").items(), d.weights, strict=True)
+            judge = partial(functional_call, self.d, {name: t.to(live.dtype) for (name, t), live in pairs})
+        return [each.to(self.metrics.dtype) for each in judge(images.permute(0, 3, 1, 2))]
 
     def tensors(self) -> dict[str, Tensor]:
         return super().tensors() | {"shares": self.shares}

@@ -60,7 +60,9 @@ class Task(ABC):
         optimizer = partial(Optimizer, cap=config.gradient_cap, joined=ranks.joined)
         self.optimizers = {
             "g": optimizer(self.g, config.lr_g, betas, dtype, triton, of_g),
-            "d": optimizer(self.d, config.lr_d, betas, dtype, triton, of_d, config.clip),
+            "d": optimizer(
+                self.d, config.lr_d, betas, dtype, triton, of_d, config.clip, muon_gain=config.muon
+            ),
         }
         self.steps = torch.zeros(1, dtype=torch.int64, device=device)
         self.metrics = torch.zeros(len(METRICS), device=device)

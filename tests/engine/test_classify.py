@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 
 import ganforge
-from bench import semi
+from bench import semi, workload
 from ganforge import UserError
 from ganforge.classifier import Verdict
 from ganforge.run import Run
@@ -232,3 +232,13 @@ def test_the_benchmark_goes_on_where_it_stopped(data, tmp_path):
         ganforge.export(report.parent, generator=True)
     with pytest.raises(SystemExit, match="another --out"):
         semi.main([*options, "--set=batch=8"])
+
+
+@pytest.mark.parametrize("teacher", [False, True])
+def test_a_teacher_guesses_with_the_averaged_weights(teacher):
+    config = workload.of_recipe("semi", size=8, width=4, batch=8, labelled_batch=2, teacher=teacher)
+    task = workload.task(config, "cpu", torch.float32, "cpu")
+    task.draw(torch.Generator().manual_seed(0))
+    task.optimizers["d"].row("average")["head.0.bias"][1] = 100  # it alone is sure of the second class
+    task.step()
+    assert (task.shares[1].item() == pytest.approx(0.505)) == teacher

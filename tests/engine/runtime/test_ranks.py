@@ -58,6 +58,7 @@ def two_nodes(tmp_path_factory, classes, tiny):
     settings = {name: base | {"recipe": name} | special.get(name, {}) for name in RECIPES}
     settings["translate"] |= {"pairs": "left-right"}
     settings["semi"] |= {"labels": 4, "confidence": 0, "batch": None}
+    settings["semi-photos"] |= {"labels": 4, "confidence": 0, "batch": None}
     settings["split"] = base | SGD | NOISY | {"conditional": True, "loader": "cache"}
     settings["own"] = {k: v for k, v in base.items() if k != "width"} | SGD | NOISY | {"size": 8}
     settings["half"], settings["fp16"] = (

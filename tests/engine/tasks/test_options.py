@@ -29,6 +29,7 @@ OPTIONS = {
     "colorize": {"encoder": "none"},
     "colorize-lsgan": {},
     "semi": {"labelled_batch": 2, "flip": True},
+    "semi-photos": {"labelled_batch": 2, "adversarial_weight": 0.1},
     "ss-dcgan": {"labelled_batch": 2, "g_updates": 2},
     "translate": {"augment": ("colour", "cutout"), "dropout": 0.1, "penalty": "r1"},
 }
@@ -92,7 +93,9 @@ def test_the_triton_step_is_the_plain_one(name, kernel_device):
         task.optimizers["d"].scalars["lr"].zero_()
         task.step(*task.variants()[-1])
     for net in "dg":
-        found, truth = (task.optimizers[net].flat[1] for task in (fused, plain))
+        found, truth = (
+            torch.cat([m.flatten() for m in t.optimizers[net].moments().values()]) for t in (fused, plain)
+        )
         assert (found - truth).norm() < tolerance * truth.norm()
 
 

@@ -1,0 +1,41 @@
+"""Muon (Jordan et al. 2024): a filter steps along its momentum with the singular values evened out."""
+
+import torch
+from torch import Tensor, nn
+
+from ganforge.kernels import ConvBlock
+
+# x -> ax + bx^3 + cx^5 lifts small singular values fastest. Three rounds even out a range of about 40 to 1.
+QUINTIC, ROUNDS = (3.4445, -4.7750, 2.0315), 3
+FADE_UPDATES = 1000
+
+
+def fade(updates: Tensor) -> Tensor:
+    """Long early steps generalise and short late ones fit. A budget may be a time, so it plays no part."""
+    return (1 + updates / FADE_UPDATES).rsqrt()
+
+
+def normed_filters(net: nn.Module) -> list[str]:
+    """The names of those that a BatchNorm follows, whose length therefore changes nothing."""
+    blocks = ((name, each) for name, each in net.named_modules() if isinstance(each, ConvBlock))
+    return [f"{name}.0.weight" for name, each in blocks if any(isinstance(n, nn.BatchNorm2d) for n in each)]
+
+
+def evened(matrix: Tensor, dtype: torch.dtype) -> Tensor:
+    if len(matrix) > matrix.shape[1]:
+        return evened(matrix.T, dtype).T
+    (a, b, c), x = QUINTIC, (matrix / matrix.norm().clamp(min=1e-30)).to(dtype)
+    for _ in range(ROUNDS):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+def step(
+    master: Tensor, momentum: Tensor, grad: Tensor, rate: Tensor, beta: float, dtype: torch.dtype
+) -> None:
+    """Filters keep a mean length of 1, so that `rate` is an angle."""
+    momentum.lerp_(grad, 1 - beta)
+    ahead = grad.lerp(momentum, beta).permute(0, 2, 3, 1)  # Nesterov's
+    direction = evened(ahead.flatten(1), dtype).reshape(ahead.shape).permute(0, 3, 1, 2)
+    master.mul_(len(master) ** 0.5 / master.norm()).addcmul_(direction.to(master.dtype), rate, value=-1)
