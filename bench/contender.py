@@ -1,5 +1,6 @@
 """One way of training, in a process of its own, so that memory, caches and settings are its own too."""
 
+import math
 import os
 import resource
 import time
@@ -11,6 +12,7 @@ import torch
 
 from bench import workload
 from bench.stock import Level, Stock
+from bench.stock_task import StockTask
 from ganforge.config import Config
 from ganforge.runtime.learner import Learner
 from ganforge.runtime.plan import DTYPES, native_precision
@@ -19,8 +21,9 @@ DEFAULT_RUN_SECONDS = 600  # ganforge plans as it would for a run with no flags
 
 
 class _Worker:
-    def __init__(self, level: Level | None, config: Config, device: str) -> None:
-        self.level, self.config, self.device = level, config, torch.device(device)
+    def __init__(self, level: Level | None, config: Config, device: str, by_hand: bool) -> None:
+        self.level, self.config, self.device, self.by_hand = level, config, torch.device(device), by_hand
+        self.shares = {0: 1.0}  # a step of each variant, and how often that comes
 
     def _wait(self) -> float:
         if self.device.type == "cuda":
@@ -29,36 +32,56 @@ class _Worker:
 
     def start(self) -> dict[str, Any]:
         """Builds everything and takes the first step, whose losses and gradients show parity."""
-        batches = workload.batches(self.config, self.device)
+        config, dtype = self.config, DTYPES[native_precision(self.device)]
+        batches, counts = workload.batches(config, self.device), workload.counts(config)
         begun, plan = self._wait(), None
-        self.trainer: Stock | Learner
+        self.trainer: Stock | StockTask | Learner
         if self.level:
             torch.backends.cudnn.benchmark = True
-            self.trainer = Stock(self.level, self.config, batches, DTYPES[native_precision(self.device)])
+            trainer = Stock(self.level, config, batches, dtype) if self.by_hand else None
+            self.trainer = trainer or StockTask(self.level, config, self.device, dtype)
         else:
-            self.trainer = Learner(self.config, batches, seconds_left=DEFAULT_RUN_SECONDS, say=lambda _: None)
+            self.trainer = Learner(
+                config, batches, counts, examples=batches.images[: sum(counts)],
+                seconds_left=DEFAULT_RUN_SECONDS, say=lambda _: None,
+            )  # fmt: skip
+            plan = self.trainer.plan
         self.trainer.step()
         seconds = self._wait() - begun
         if isinstance(self.trainer, Stock):
             first = {"losses": [self.trainer.losses]} | {name: self.trainer.moments(name) for name in "dg"}
         else:
-            task, plan = self.trainer.task, self.trainer.plan
-            first = {"losses": [task.metrics[:2]]} | {
-                name: list(task.optimizers[name].row("m").values()) for name in "dg"
-            }
+            task = self.trainer.task
+            first = {name: list(task.optimizers[name].moments().values()) for name in "dg"}
+            first["losses"] = [task.metrics[:2]]
+            if not self.by_hand:  # G's figures follow D's update, whose first step magnifies any rounding
+                first = {"losses": [task.metrics[:1]], "d": first["d"]}
+            period = [task.variant(n) for n in range(math.lcm(config.penalty_every, config.d_updates))]
+            self.shares = {period.index(each): period.count(each) / len(period) for each in period}
         flat = {name: torch.cat([t.flatten() for t in each]).cpu().numpy() for name, each in first.items()}
         if self.device.type == "cuda":  # what cuDNN's search and the race took is not training's
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
         return {"warm_seconds": seconds, "first": flat, "plan": plan}
 
-    def time(self, steps: int) -> float:
-        """Seconds a step. An untimed step comes first, since another process has had the caches."""
-        self.trainer.step()
+    def _pace(self, number: int, steps: int) -> float:
         begun = self._wait()
         for _ in range(steps):
+            self.trainer.steps = number
             self.trainer.step()
         return (self._wait() - begun) / steps
+
+    def warm_up(self) -> float:
+        """Every variant is compiled and captured by its second step. Returns a first guess at the pace."""
+        for number in self.shares:
+            self._pace(number, 1 + bool(number))
+        return self.time(1)
+
+    def time(self, steps: int) -> float:
+        """Seconds a step. Short ones start with one untimed, since another process has had the caches."""
+        if steps > 1:
+            self._pace(0, 1)
+        return sum(share * self._pace(n, math.ceil(share * steps)) for n, share in self.shares.items())
 
     def peak_bytes(self) -> int:
         if self.device.type == "cuda":
@@ -66,8 +89,9 @@ class _Worker:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
-def _serve(pipe: Connection, cache: str, *arguments: Any) -> None:
-    os.environ.update(TORCHINDUCTOR_CACHE_DIR=f"{cache}/inductor", TRITON_CACHE_DIR=f"{cache}/triton")
+def _serve(pipe: Connection, cache: str | None, *arguments: Any) -> None:
+    if cache:
+        os.environ.update(TORCHINDUCTOR_CACHE_DIR=f"{cache}/inductor", TRITON_CACHE_DIR=f"{cache}/triton")
     worker = _Worker(*arguments)
     pipe.send(None)
     while request := pipe.recv():
@@ -75,12 +99,14 @@ def _serve(pipe: Connection, cache: str, *arguments: Any) -> None:
 
 
 class Contender:
-    """`level` None is ganforge. Compile caches go under `cache`."""
+    """`level` None is ganforge. Compile caches go under `cache`, or in their usual place."""
 
-    def __init__(self, cache: str, level: Level | None, config: Config, device: str) -> None:
+    def __init__(
+        self, cache: str | None, level: Level | None, config: Config, device: str, by_hand: bool
+    ) -> None:
         context = get_context("spawn")
         self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=_serve, args=(theirs, cache, level, config, device))
+        self.process = context.Process(target=_serve, args=(theirs, cache, level, config, device, by_hand))
         self.process.start()
         theirs.close()
 

@@ -7,7 +7,6 @@ import argparse
 import copy
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -22,6 +21,7 @@ import torch
 from torch import Tensor, nn
 
 import ganforge
+from bench.commands import command
 from bench.stock import plain_layers
 from ganforge.export.description import PRECISIONS
 from ganforge.export.latents import latents
@@ -89,18 +89,6 @@ def race(draws: dict[str, Draw], rounds: int) -> dict[str, tuple[float, float, f
             times[name].append(timeit.timeit(draw, number=counts[name]) / counts[name])
     ratios = {name: float(np.median(np.divide(times[EAGER], each))) for name, each in times.items()}
     return {name: (statistics.median(times[name]), ratios[name], errors[name]) for name in draws}
-
-
-def command(*arguments: object) -> tuple[float, float]:
-    """The seconds and the peak megabytes of one whole command."""
-    # Through a small process: a child's peak would otherwise start from this one's.
-    report = (
-        "import resource as r, subprocess as s, sys, time; t = time.time(); s.run(sys.argv[1:], check=True); "
-    )
-    report += "print(time.time() - t, r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss / 1000)"
-    line = [sys.executable, "-c", report, sys.executable, "-m", "ganforge", *map(str, arguments)]
-    seconds, peak = subprocess.run(line, capture_output=True, check=True).stdout.split()[-2:]
-    return float(seconds), float(peak)
 
 
 def main(argv: list[str]) -> dict[int, dict[str, tuple[float, float, float]]]:

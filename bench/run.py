@@ -1,16 +1,12 @@
 """Races ganforge against stock PyTorch on `dcgan-2015`.
 
-`--data ...` benchmarks loading instead, `--quality DATA` the time to good pictures, and `--onnx` sampling.
-
-Each contender has its own process. After a parity check they take turns, so drift hits all alike.
+`--all` races every recipe instead and times the commands, `--whole DATA` times one whole `train`,
+`--data ...` loading, `--quality DATA` the time to good pictures, and `--onnx` sampling.
 """
 
 import argparse
-import contextlib
 import json
-import statistics
 import sys
-import tempfile
 from dataclasses import asdict, replace
 from importlib import import_module
 from importlib.metadata import version
@@ -22,99 +18,40 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from bench import ceiling, workload
-from bench.contender import Contender
-from bench.stock import Level
+from bench.racing import EAGER, OURS, Entries, measure, ratio, stock_levels
 from ganforge.config import Config
 from ganforge.kernels.dialect import INSTALLED
 from ganforge.runtime.plan import DTYPES, choose_device, hardware, native_precision
 
-OTHERS = {"--data": "loading", "--quality": "quality", "--onnx": "inference"}
-TURN_SECONDS = 0.25
-PARITY = {"losses": 0.02, "d": 0.25, "g": 0.4}  # relative; bf16 rounding flips some ReLUs in the gradients
-EAGER, OURS = "eager fp32", "ganforge"
-COLD = ("+ compile", OURS)  # these fill the compile caches that all later rows find warm
+OTHERS = {
+    "--all": "recipes",
+    "--whole": "whole",
+    "--data": "loading",
+    "--quality": "quality",
+    "--onnx": "inference",
+}
 
 
-def line_up(config: Config, cuda: bool, mode: str) -> dict[str, tuple[Level | None, Config]]:
-    levels = {EAGER: Level(), "+ AMP, channels-last, fused Adam": Level(True), "+ compile": Level(True, mode)}
+def line_up(config: Config, cuda: bool, mode: str) -> Entries:
     changes: dict[str, dict[str, Any]] = {OURS: {}}
     if cuda:
-        levels |= {
-            "+ CUDA graph": Level(True, mode, True),
-            "+ CUDA graph, no compile": Level(True, None, True),
-        }
         changes |= {
             "  Triton forced": {"kernels": "triton"},
             "  compile off": {"compile": False},
             "  graph off": {"graph": False},
             "  Triton off": {"kernels": "torch"},
         }
-    rows: dict[str, tuple[Level | None, Config]] = {name: (level, config) for name, level in levels.items()}
+    rows: Entries = {name: (level, config) for name, level in stock_levels(cuda, mode).items()}
     return rows | {name: (None, replace(config, **each)) for name, each in changes.items()}
 
 
-def begin(warm: Contender, cold: Contender | None, truth: dict[str, np.ndarray] | None) -> dict[str, Any]:
-    """Starts a contender, and compares its first step with the eager one."""
-    row: dict[str, Any] = {"cold_seconds": None, "times": []}
-    if cold:
-        row["cold_seconds"] = cold.ask("start")["warm_seconds"]
-        cold.close()
-    row |= warm.ask("start")
-    pairs = {key: (found, (truth or row["first"])[key]) for key, found in row["first"].items()}
-    row["parity"] = {key: float(np.linalg.norm(a - b) / np.linalg.norm(b)) for key, (a, b) in pairs.items()}
-    if not all(difference <= PARITY[key] for key, difference in row["parity"].items()):
-        raise ArithmeticError(f"its first step differs from the eager one: {row['parity']}")
-    return row | {"guess": warm.ask("time", 2)}
-
-
-def measure(
-    entries: dict[str, tuple[Level | None, Config]], device: str, rounds: int
-) -> dict[str, dict[str, Any]]:
-    rows: dict[str, dict[str, Any]] = {}
-    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
-
-        def enter(name: str) -> Contender:
-            level, config = entries[name]
-            contender = Contender(f"{scratch}/{'stock' if level else 'ours'}", level, config, device)
-            return stack.enter_context(contextlib.closing(contender))
-
-        cold = {name: enter(name) for name in COLD if name in entries}
-        warm = {name: enter(name) for name in entries}
-        for contender in (*cold.values(), *warm.values()):
-            contender.await_imports()
-        for name, contender in warm.items():
-            try:
-                row = begin(contender, cold.get(name), rows[EAGER]["first"] if rows else None)
-            except (EOFError, ArithmeticError) as fault:  # a process that dies has printed its traceback
-                print(f"{name.strip()} is left out: {fault!r}", file=sys.stderr)
-                if name in (EAGER, OURS):
-                    raise
-                continue
-            rows[name] = row | {"stock": entries[name][0] is not None}
-            if name.startswith(" "):  # a variant finds the caches part full
-                rows[name]["warm_seconds"] = None
-            print(f"{name.strip()}: ready, near {row['guess'] * 1000:.3g} ms a step", file=sys.stderr)
-        for _ in range(rounds):
-            for name, row in rows.items():
-                row["times"].append(warm[name].ask("time", max(2, round(TURN_SECONDS / row["guess"]))))
-        for name, row in rows.items():
-            row["peak_bytes"] = warm[name].ask("peak_bytes")
-            del row["first"], row["guess"]
-    return rows
-
-
 def summarise(rows: dict[str, dict[str, Any]], batch: int, floor_seconds: float) -> None:
-    """Adds the figures. A ratio is the median of the rounds' own ratios."""
-
-    def over(rival: dict[str, Any]) -> float:
-        return statistics.median(theirs / ours for theirs, ours in zip(rival["times"], times, strict=True))
-
     for row in rows.values():
-        seconds = statistics.median(times := row["times"])
+        seconds, times = row["seconds"], row["times"]
         row["ms"], row["images_per_second"] = seconds * 1000, batch / seconds
         row["share_of_peak"], row["spread"] = floor_seconds / seconds, (max(times) - min(times)) / seconds / 2
-        row["over_eager"] = over(rows[EAGER])
-        row["over_best_stock"] = min(over(rival) for rival in rows.values() if rival["stock"])
+        row["over_eager"] = ratio(rows[EAGER], row)
+        row["over_best_stock"] = min(ratio(rival, row) for rival in rows.values() if rival["stock"])
 
 
 def show(rows: dict[str, dict[str, Any]]) -> None:

@@ -20,9 +20,9 @@ def config(**changes: Any) -> Config:
     return replace(Config(size=(64, 64), channels=3, batch=128), **changes)
 
 
-def of_recipe(name: str, **changes: Any) -> Config:
+def of_recipe(name: str, kind: str = "cuda", /, **changes: Any) -> Config:
     """Another recipe's settings, as they would be resolved on colour images in classes."""
-    settings = recipe.read(name)["cuda"]
+    settings = recipe.read(name)[kind]
     resolved = {"size": 64, "channels": 3, "input_channels": 1, "conditional": True}
     return settings.updated({k: v for k, v in resolved.items() if getattr(settings, k) == "auto"} | changes)
 
@@ -37,15 +37,14 @@ def batches(settings: Config, device: str | torch.device) -> ResidentBatches:
     return ResidentBatches(images, settings.batch, settings.seed, labels)
 
 
+def counts(settings: Config) -> list[int]:
+    return [2] * CLASSES * bool(settings.conditional or settings.task == "classify")
+
+
 def task(
     settings: Config, device: str | torch.device, dtype: torch.dtype, kernels: Kernels, ranks: Ranks = ALONE
 ) -> Task:
-    data, counts = (
-        batches(settings, device),
-        [2] * CLASSES * bool(settings.conditional or settings.task == "classify"),
-    )
-    made = TASKS[settings.task](
-        settings, data, dtype, kernels, counts, data.images[: sum(counts)], ranks=ranks
-    )
+    data, known = batches(settings, device), counts(settings)
+    made = TASKS[settings.task](settings, data, dtype, kernels, known, data.images[: sum(known)], ranks=ranks)
     made.batches.prepare(0)
     return made

@@ -14,6 +14,10 @@ Kernels = Literal["auto", "triton", "cpu", "torch"]
 Convolution = nn.Conv2d | nn.ConvTranspose2d
 
 
+def _autocast(x: Tensor) -> bool:
+    return x.device.type != "meta" and x.dtype != torch.float64 and torch.is_autocast_enabled(x.device.type)
+
+
 class ConvBlock(nn.Sequential):
     """Stands in for `nn.Sequential(conv, [BatchNorm2d], [ReLU | LeakyReLU | Tanh])`, with the same state.
 
@@ -65,7 +69,9 @@ class ConvBlock(nn.Sequential):
             x = x if conv.bias is None else x + conv.bias.to(x.dtype)[:, None, None]
             if len(self) == 2 and getattr(self[1], "inplace", False):  # on a view, autograd would copy thrice
                 return nn.functional.leaky_relu(x, getattr(self[1], "negative_slope", 0.0))
-        elif conv.bias is not None and conv.bias.dtype != x.dtype:  # an fp32 bias beside 16-bit filters
+        elif (
+            conv.bias is not None and conv.bias.dtype != x.dtype and not _autocast(x)
+        ):  # beside 16-bit filters
             x = torch.func.functional_call(conv, {"bias": conv.bias.to(x.dtype)}, x)
         else:
             x = conv(x)
@@ -120,8 +126,7 @@ def run_blocks(blocks: Sequence[ConvBlock], x: Tensor, groups: int, twice: bool,
     if x.shape[0] % groups:
         raise ValueError(f"a batch of {x.shape[0]} does not split into {groups} groups")
     # Autocast skips custom ops, so follow it by hand.
-    cast = x.device.type != "meta" and x.dtype != torch.float64 and torch.is_autocast_enabled(x.device.type)
-    dtype = torch.get_autocast_dtype(x.device.type) if cast else x.dtype
+    dtype = torch.get_autocast_dtype(x.device.type) if _autocast(x) else x.dtype
     modes = {layer.training for block in blocks for layer in block if isinstance(layer, nn.BatchNorm2d)}
     groups = groups if modes else 1  # they matter only to a BatchNorm
     why_not = None if kernels == "torch" or x.is_meta else obstacle(x.device, dtype)
