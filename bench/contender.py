@@ -17,8 +17,6 @@ from ganforge.config import Config
 from ganforge.runtime.learner import Learner
 from ganforge.runtime.plan import DTYPES, native_precision
 
-DEFAULT_RUN_SECONDS = 600  # ganforge plans as it would for a run with no flags
-
 
 class _Worker:
     def __init__(self, level: Level | None, config: Config, device: str, by_hand: bool) -> None:
@@ -33,7 +31,7 @@ class _Worker:
     def start(self) -> dict[str, Any]:
         """Builds everything and takes the first step, whose losses and gradients show parity."""
         config, dtype = self.config, DTYPES[native_precision(self.device)]
-        batches, counts = workload.batches(config, self.device), workload.counts(config)
+        batches = workload.batches(config, self.device)
         begun, plan = self._wait(), None
         self.trainer: Stock | StockTask | Learner
         if self.level:
@@ -41,10 +39,7 @@ class _Worker:
             trainer = Stock(self.level, config, batches, dtype) if self.by_hand else None
             self.trainer = trainer or StockTask(self.level, config, self.device, dtype)
         else:
-            self.trainer = Learner(
-                config, batches, counts, examples=batches.images[: sum(counts)],
-                seconds_left=DEFAULT_RUN_SECONDS, say=lambda _: None,
-            )  # fmt: skip
+            self.trainer = workload.learner(config, batches)
             plan = self.trainer.plan
         self.trainer.step()
         seconds = self._wait() - begun

@@ -23,12 +23,14 @@ def stages(out: Path) -> dict[str, tuple[int, list[str]]]:
     # Without the caching allocator, each tensor is an allocation of its own, with borders to check.
     memcheck = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", sanitizer, "--error-exitcode=1"]
     tiny = ["tests/kernels", "-k", "bfloat16 and (running_statistics or float64_adam)"]
+    every = [PYTHON, "bench/run.py", "--all", "--device", "cuda", "--skip", "+ compile", "commands"]
     return {
         "tests": (140, [*pytest, "-n", "auto", "--maxprocesses=12", "-m", "gpu or triton"]),
         "sanitizer": (50, [*memcheck, *pytest, *tiny]),
         "bench": (220, [PYTHON, "bench/run.py", "--device", "cuda", "--out", str(out / "bench.json")]),
         "inference": (60, [PYTHON, "bench/run.py", "--onnx", "--device", "cuda", "--counts"]),
         "profile": (40, [PYTHON, "-m", "bench.profile_step"]),
+        "recipes": (3600, [*every, "--out", str(out / "recipes.json")]),  # most of it is compiling
     }
 
 
@@ -49,7 +51,9 @@ def main() -> int:
             code = subprocess.call(["timeout", str(limit), *command], stdout=file, stderr=file)
         report[name] = {"passed": code == 0, "exit_code": code, "seconds": round(time.monotonic() - begun)}
         (options.out / "report.json").write_text(json.dumps(report, indent=1))
-        shown = log.read_text().splitlines()[-60 if code or name in ("bench", "inference") else -2 :]
+        shown = log.read_text().splitlines()[
+            -60 if code or name in ("bench", "inference", "recipes") else -2 :
+        ]
         print(f"== {name}: {report[name]}", *shown, sep="\n", flush=True)
     return not all(stage["passed"] for stage in report.values())
 

@@ -10,14 +10,13 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-import triton
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from bench import workload
 from ganforge.config import Config
-from ganforge.kernels import passes
+from ganforge.kernels import norm, passes
 from ganforge.kernels.launch import CHIPS, compile_only
 from ganforge.kernels.shapes import Pass, Tile
 from ganforge.kernels.tiles import candidates
@@ -73,7 +72,7 @@ class Recorder(TorchDispatchMode):
 def launches(config: Config) -> list[Launch]:
     task, recorder = workload.task(config, "cpu", torch.bfloat16, "triton"), Recorder()
     with (
-        mock.patch.object(triton.JITFunction, "run", lambda *a, **k: recorder.triton(*a, **k)),
+        mock.patch.object(type(norm._forward), "run", lambda *a, **k: recorder.triton(*a, **k)),
         compile_only(CHIPS[90]),
         passes.choosing(recorder.choose),
         recorder,

@@ -56,7 +56,10 @@ def main(argv: list[str]) -> dict[str, dict[str, Any]]:
     for name in options.cases:
         config = cases(device.type)[name].updated(dict(pair.split("=", 1) for pair in options.set))
         entries: Entries = {n: (level, config) for n, level in levels.items()} | {OURS: (None, config)}
-        rows = measure(entries, device.type, options.rounds, by_hand=False)
+        try:
+            rows = measure(entries, device.type, options.rounds, by_hand=False)
+        except (EOFError, ArithmeticError):  # it has said why
+            continue
         ratios = {n: ratio(rows[n], rows[OURS]) if n in rows else math.nan for n in levels}
         report[name] = {
             "ratios": ratios,
@@ -65,7 +68,9 @@ def main(argv: list[str]) -> dict[str, dict[str, Any]]:
         options.out.write_text(json.dumps(report, indent=1))
         shape = "x".join(map(str, (*config.size, config.channels)))
         cells = [name, shape, config.batch, f"{config.batch / rows[OURS]['seconds']:,.4g}"]
-        print("", *cells, *(f"{each:.2f}" for each in ratios.values()), "", sep=" | ", flush=True)
+        print(f"| {' | '.join(map(str, cells + [f'{each:.2f}' for each in ratios.values()]))} |", flush=True)
     if "commands" not in options.skip:
         commands.main(["--device", device.type])
+    if failed := [name for name in options.cases if name not in report]:
+        raise SystemExit(f"failed: {'; '.join(failed)}")
     return report

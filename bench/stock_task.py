@@ -17,7 +17,14 @@ from ganforge.config import Config
 from ganforge.kernels.replay import capture
 from ganforge.runtime import muon
 from ganforge.runtime.optimizer import Optimizer
+from ganforge.tasks import adversarial, classify, generate
 from ganforge.tasks.task import Variant
+
+# What is compiled besides the networks.
+AROUND = [
+    (generate, "energy"),
+    *((task, name) for task in (adversarial, classify) for name in ("augment", "warp")),
+]
 
 
 class StockOptimizer(Optimizer):
@@ -79,6 +86,8 @@ class StockTask:
             ours.net.forward = _tuned(ours.net.forward, amp, level.compile)  # type: ignore[method-assign]
             for fixed in (each for each in ours.net.buffers() if each.dim() > 1):
                 fixed.data = fixed.data.to(dtype)
+        for module, name in AROUND if level.compile else ():  # each contender has a process to itself
+            setattr(module, name, torch.compile(getattr(module, name), mode=level.compile, dynamic=False))
         task.dtype = dtype
         task.allocate()  # its noise in that type, as ours is
         self.graph, self.steps, self.rng = (

@@ -9,11 +9,12 @@ from ganforge import recipe
 from ganforge.config import Config
 from ganforge.data.resident import ResidentBatches
 from ganforge.kernels.blocks import Kernels
-from ganforge.runtime.learner import TASKS
+from ganforge.runtime.learner import TASKS, Learner
 from ganforge.runtime.ranks import ALONE, Ranks
 from ganforge.tasks.task import Task
 
 CLASSES = 2
+DEFAULT_RUN_SECONDS = 600
 
 
 def config(**changes: Any) -> Config:
@@ -39,6 +40,15 @@ def batches(settings: Config, device: str | torch.device) -> ResidentBatches:
 
 def counts(settings: Config) -> list[int]:
     return [2] * CLASSES * bool(settings.conditional or settings.task == "classify")
+
+
+def learner(settings: Config, data: ResidentBatches) -> Learner:
+    """Planned as for a run with no flags."""
+    known = counts(settings)
+    examples = data.images[: sum(known)]
+    return Learner(
+        settings, data, known, examples=examples, seconds_left=DEFAULT_RUN_SECONDS, say=lambda _: None
+    )
 
 
 def task(

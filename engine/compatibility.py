@@ -50,5 +50,7 @@ def check(config: Config) -> None:
         raise UserError("a classifier has no spectral norm; set d_norm to batch or none")
     if config.muon and config.d_norm != "batch":
         raise UserError("muon moves only filters that a BatchNorm follows; set muon=0 or d_norm=batch")
+    if config.muon and config.clip:
+        raise UserError("muon keeps filters at a fixed length, which clip would cut; set one of them to 0")
     if config.teacher and not config.ema_half_life_images:
         raise UserError("a teacher is the averaged weights; set ema_half_life_images, or teacher=false")

@@ -49,7 +49,7 @@ def as_onnx(net: nn.Module, header: Header, precision: str = "fp32") -> Converte
     try:
         if config.task == "generate":
             inputs = {"latent": "normal(0, 1)"} | ({"label": f"0..{len(classes) - 1}"} if classes else {})
-            typical = _draws(header, RANGE_SEED, RANGE_BATCHES)
+            typical = _draws(header, RANGE_SEED, RANGE_BATCHES) if precision == "int8" else []
             return convert(
                 Pixels(net), describe(inputs, {"image": "0..255"}), _draws(header, 0, 1), typical=typical
             )
@@ -68,11 +68,10 @@ def as_onnx(net: nn.Module, header: Header, precision: str = "fp32") -> Converte
 
 def summary(made: Converted, header: Header, precision: str) -> str:
     unit = "in probability" if header.config.task == "classify" else "grey levels"
+    gain = "" if precision == "fp32" else f" ({made.rate / made.exact_rate:.1f}x fp32)"
     return (
         f"Exported step {header.step:,} in {precision}: {len(made.data) / 1e6:.1f} MB, "
-        f"{made.rate:,.0f} images/s on this CPU"
-        + f" ({made.rate / made.exact_rate:.1f}x fp32)"
-        * (precision != "fp32")
-        + f"\nAgainst the run, its error is {made.mean_error:.2g} {unit} on average, "
+        f"{made.rate:,.0f} images/s on this CPU{gain}\n"
+        f"Against the run, its error is {made.mean_error:.2g} {unit} on average, "
         f"and {made.worst_error:.3g} at most"
     )

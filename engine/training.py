@@ -88,7 +88,7 @@ def resume(
     began, folder = time.monotonic(), Run(run)
     from ganforge import job as jobs
 
-    if gpus and not device and folder.saved() and folder.load("last", None)[0].cpu_only:
+    if not device and folder.saved() and folder.load("last", None)[0].cpu_only:
         device = "cpu"
     with _ranks(gpus, device, generator) as ranks:
         if ranks.rank:
@@ -108,7 +108,6 @@ def resume(
             own = jobs.own_networks(
                 generator, discriminator, config, dict.fromkeys(RESOLVED, True), new=False
             )
-            device = device or ("cpu" if header.cpu_only else None)
             source = header.data if data is None else source_of(data)
             header = replace(header, cpu_only=device == "cpu", data=source)
             data = _stored_source(header) if data is None else readable(data)

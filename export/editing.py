@@ -24,6 +24,7 @@ class Editor:
                 self.readers.setdefault(name, []).append(node)
         self._names = (f"{prefix}_{number}" for number in itertools.count())
         self._nodes: list[onnx.NodeProto] = []
+        self._made: set[str] = set()
 
     def constant(self, values: np.ndarray) -> str:
         self.graph.initializer.append(numpy_helper.from_array(values, name := next(self._names)))
@@ -32,13 +33,14 @@ class Editor:
     def add(self, operator: str, *inputs: str | np.ndarray, output: str = "", **attributes: Any) -> str:
         name, given = next(self._names), [x if isinstance(x, str) else self.constant(x) for x in inputs]
         self._nodes.append(helper.make_node(operator, given, [output or name], name, **attributes))
+        self._made.add(output or name)
         return output or name
 
     def rewrite(self, replace: Callable[[onnx.NodeProto], object]) -> None:
         """A node is dropped once an added one makes its output, and a weight once nothing reads it."""
         for node in self.graph.node:
             replace(node)
-            if not any(node.output[0] in added.output for added in self._nodes):
+            if node.output[0] not in self._made:
                 self._nodes.append(node)
         needed, kept = {output.name for output in self.graph.output}, list[onnx.NodeProto]()
         for node in reversed(self._nodes):

@@ -36,7 +36,12 @@ def starts(weights: Sequence[Tensor]) -> list[int]:
 
 def views(row: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
     """One row of the state, as tensors shaped like the weights."""
-    return [row[at:].as_strided(w.shape, w.stride()) for at, w in zip(starts(weights), weights, strict=False)]
+    found = []
+    for at, weight in zip(starts(weights), weights, strict=False):  # the compiler mishandles `as_strided`
+        order = sorted(range(weight.dim()), key=weight.stride().__getitem__, reverse=True)
+        stored = row[at : at + weight.numel()].view([weight.shape[dim] for dim in order])
+        found.append(stored.permute([order.index(dim) for dim in range(weight.dim())]))
+    return found
 
 
 def reference(
@@ -129,7 +134,11 @@ def _update(
 _op = torch.library.custom_op("ganforge::adam", _update, mutates_args=["weights", "state"])
 
 
+def traced(tensor: Tensor) -> bool:
+    """Only a trace or a meta tensor needs a custom op, whose first call imports the compiler."""
+    return is_in_torch_dispatch_mode() or torch.compiler.is_compiling() or tensor.is_meta
+
+
 def adam(*arguments: Any) -> None:
-    """As `_update`. Only a trace or a meta tensor needs the op, whose first call imports the compiler."""
-    traced = is_in_torch_dispatch_mode() or torch.compiler.is_compiling() or arguments[2].is_meta
-    (_op if traced else _update)(*arguments)
+    """As `_update`."""
+    (_op if traced(arguments[2]) else _update)(*arguments)

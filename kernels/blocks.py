@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .chain import Settings, TrainingChain, chain_infer
 from .launch import obstacle
-from .ops import convolve
+from .ops import convolve, rectify_
 
 Kernels = Literal["auto", "triton", "cpu", "torch"]
 Convolution = nn.Conv2d | nn.ConvTranspose2d
@@ -65,14 +65,14 @@ class ConvBlock(nn.Sequential):
         conv: Any = self[0]
         if kernels != "torch":
             extra = conv.output_padding[0] if conv.transposed else None
-            x = convolve(x, conv.weight, conv.stride[0], conv.padding[0], extra, triton=kernels == "triton")
-            x = x if conv.bias is None else x + conv.bias.to(x.dtype)[:, None, None]
+            x = convolve(
+                x, conv.weight, conv.bias, conv.stride[0], conv.padding[0], extra, kernels == "triton"
+            )
             if len(self) == 2 and getattr(self[1], "inplace", False):  # on a view, autograd would copy thrice
-                return nn.functional.leaky_relu(x, getattr(self[1], "negative_slope", 0.0))
-        elif (
-            conv.bias is not None and conv.bias.dtype != x.dtype and not _autocast(x)
-        ):  # beside 16-bit filters
-            x = torch.func.functional_call(conv, {"bias": conv.bias.to(x.dtype)}, x)
+                return rectify_(x, getattr(self[1], "negative_slope", 0.0), twice).permute(0, 3, 1, 2)
+            x = x.permute(0, 3, 1, 2)
+        elif conv.bias is not None and conv.bias.dtype != x.dtype and not _autocast(x):
+            x = torch.func.functional_call(conv, {"bias": conv.bias.to(x.dtype)}, x)  # it is kept in fp32
         else:
             x = conv(x)
         for layer in list(self)[1:]:
@@ -143,10 +143,17 @@ def run_blocks(blocks: Sequence[ConvBlock], x: Tensor, groups: int, twice: bool,
         kernels = "torch" if why_not or x.is_meta else "triton"
 
     if kernels != "triton" or twice:
-        parts = list(x.to(dtype).chunk(groups)) if groups > 1 else [x.to(dtype)]
-        for block in blocks:
-            parts = [block.unfused(part, kernels, twice) for part in parts]
-        return torch.cat(parts) if groups > 1 else parts[0]
+        # Only the layers up to the last BatchNorm take the groups apart.
+        normed = [n for n, block in enumerate(blocks, 1) if any(isinstance(m, nn.BatchNorm2d) for m in block)]
+        apart, x = normed[-1] if groups > 1 else 0, x.to(dtype)
+        if apart:
+            parts = list(x.chunk(groups))
+            for block in blocks[:apart]:
+                parts = [block.unfused(part, kernels, twice) for part in parts]
+            x = torch.cat(parts)
+        for block in blocks[apart:]:
+            x = block.unfused(x, kernels, twice)
+        return x
 
     settings, parameters, running = [], [], []
     for block in blocks:

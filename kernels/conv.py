@@ -19,13 +19,13 @@ from .shapes import Pass, Tile
 from .tail import Outputs, store_tile
 
 
-def reference(job: Pass, x: Tensor, weight: Tensor) -> Tensor:
+def reference(job: Pass, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     g, x, weight = job.g, x.permute(0, 3, 1, 2), weight.permute(0, 3, 1, 2)
     if job.kind == "down":
-        y = F.conv2d(x, weight, None, g.stride, g.pad)
+        y = F.conv2d(x, weight, bias, g.stride, g.pad)
     else:
         spare = ((g.H + 2 * g.pad - g.R) % g.stride, (g.W + 2 * g.pad - g.S) % g.stride)
-        y = F.conv_transpose2d(x, weight, None, g.stride, g.pad, spare)
+        y = F.conv_transpose2d(x, weight, bias, g.stride, g.pad, spare)
     return y.permute(0, 2, 3, 1).contiguous()
 
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import passes, winograd
+from . import conv, weight_grad, winograd
 from .shapes import Geometry, Pass
 
 
@@ -28,7 +28,7 @@ def _thin_up(small: Tensor, weight: Tensor, g: Geometry) -> Tensor:
     return whole[:, g.pad : g.pad + g.H, g.pad : g.pad + g.W].contiguous()
 
 
-def run(job: Pass, a: Tensor, b: Tensor) -> Tensor:
+def _faster(job: Pass, a: Tensor, b: Tensor) -> Tensor | None:
     """A small map is faster as a matrix product, but only in bf16: fp32 products go to a slower library."""
     g, shape, dense = job.g, job.shapes[2], job.g.dense
     if winograd.pays(job):
@@ -43,4 +43,17 @@ def run(job: Pass, a: Tensor, b: Tensor) -> Tensor:
             return (_windows(a, g) @ b.flatten(1).T).view(shape)
     elif dense or (job.dtype == torch.bfloat16 and g.P * g.Q <= 64):
         return (b.view(-1, g.K).T @ _windows(a, g)).view(shape)
-    return passes.reference(job, a, b)
+    return None
+
+
+def biased(out: Tensor, bias: Tensor | None) -> Tensor:
+    """In place, and by whole rows, since a few channels would not fill a vector."""
+    if bias is not None:
+        out.flatten(2).add_(bias.repeat(out.shape[2]))
+    return out
+
+
+def run(job: Pass, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    if (out := _faster(job, a, b)) is not None:
+        return biased(out, bias)
+    return weight_grad.reference(job, a, b) if job.kind == "weight" else conv.reference(job, a, b, bias)

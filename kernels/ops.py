@@ -53,44 +53,69 @@ class _Differentiable(torch.autograd.Function):
     """The CPU's forms go round the custom op, whose dispatch costs as much as a small layer."""
 
     @staticmethod
-    def forward(ctx: Any, kind: str, a: Tensor, b: Tensor, geometry: list[int], triton: bool) -> Tensor:
-        ctx.kind, ctx.rest = kind, (geometry, triton)
+    def forward(
+        ctx: Any, kind: str, a: Tensor, b: Tensor, bias: Tensor | None, geometry: list[int], triton: bool
+    ) -> Tensor:
+        ctx.kind, ctx.rest = kind, (None, geometry, triton)
         ctx.save_for_backward(a, b)
+        bias = None if bias is None else bias.to(a.dtype)
         if triton:
-            return conv_pass(kind, a, b, geometry)
-        return cpu.run(_job(kind, a, b, geometry), a.contiguous(), b.contiguous()).detach()  # not a view
+            return cpu.biased(conv_pass(kind, a, b, geometry), bias).detach()
+        return cpu.run(
+            _job(kind, a, b, geometry), a.contiguous(), b.contiguous(), bias
+        ).detach()  # not a view
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         first, second = _OPERANDS[ctx.kind]
         a, b = ctx.saved_tensors
-        known = {first: a, second: b, ctx.kind: grad}
+        known = {first: a, second: b, ctx.kind: (grad := grad.contiguous())}
+        wanted = [ctx.needs_input_grad[1 + index] and awaited(ctx, index) for index in range(3)]
         grads = [
             _Differentiable.apply(kind, *[known[name] for name in _OPERANDS[kind]], *ctx.rest)
-            if ctx.needs_input_grad[1 + index] and awaited(ctx, index)
+            if each
             else None
-            for index, kind in enumerate((first, second))
+            for each, kind in zip(wanted, (first, second), strict=False)
         ]
-        return None, *grads, None, None
+        return None, *grads, grad.sum((0, 1)).sum(0) if wanted[2] else None, None, None  # whole rows first
+
+
+class _Rectify(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, slope: float) -> Tensor:
+        ctx.mark_dirty(F.leaky_relu_(x, slope))
+        ctx.save_for_backward(x)
+        ctx.slope = slope
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return torch.ops.aten.leaky_relu_backward(grad, ctx.saved_tensors[0].detach(), ctx.slope, True), None
+
+
+def rectify_(x: Tensor, slope: float, twice: bool) -> Tensor:
+    """A leaky ReLU in place. PyTorch's second derivative of it sends zeros back through every layer below."""
+    return _Rectify.apply(x, slope) if twice else F.leaky_relu_(x, slope)
 
 
 def convolve(
-    x: Tensor, weight: Tensor, stride: int, padding: int, output_padding: int | None, triton: bool
-) -> Tensor:
-    """On [N, C, H, W] tensors, in the type of `x`. An `output_padding` makes it a transposed convolution."""
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, padding: int, output_padding: int | None,
+    triton: bool,
+) -> Tensor:  # fmt: skip
+    """[N, C, H, W] to [N, H, W, C], in the type of `x`. An `output_padding` makes it a transposed one."""
     (k, c, r, s), (h, w) = weight.shape, x.shape[2:]
     if output_padding is not None:
         h, w = (large_side(n, taps, stride, padding, output_padding) for n, taps in ((h, r), (w, s)))
     x, weight = x.permute(0, 2, 3, 1), weight.permute(0, 2, 3, 1).to(x.dtype)
     kind, geometry = "down" if output_padding is None else "up", [h, w, c, k, r, s, stride, padding]
-    return _Differentiable.apply(kind, x, weight, geometry, triton).permute(0, 3, 1, 2)
+    return _Differentiable.apply(kind, x, weight, bias, geometry, triton)
 
 
 def conv2d(x: Tensor, weight: Tensor, *, stride: int = 1, padding: int = 0) -> Tensor:
     """As `torch.nn.functional.conv2d`, in the type of `x`, on the Triton kernels wherever they can run."""
     if obstacle(x.device, x.dtype):
         return F.conv2d(x, weight.to(x.dtype), None, stride, padding)
-    return convolve(x, weight, stride, padding, None, triton=True)
+    return convolve(x, weight, None, stride, padding, None, triton=True).permute(0, 3, 1, 2)
 
 
 def conv_transpose2d(
@@ -99,4 +124,4 @@ def conv_transpose2d(
     """The same for `torch.nn.functional.conv_transpose2d`."""
     if obstacle(x.device, x.dtype):
         return F.conv_transpose2d(x, weight.to(x.dtype), None, stride, padding, output_padding)
-    return convolve(x, weight, stride, padding, output_padding, triton=True)
+    return convolve(x, weight, None, stride, padding, output_padding, triton=True).permute(0, 3, 1, 2)

@@ -9,6 +9,7 @@ which the convolution is a matrix product (Lavin and Gray 2016):
 A pass maps its two operands, multiplies, and returns by the transpose of the third map.
 """
 
+import itertools
 import math
 
 import torch
@@ -75,12 +76,16 @@ def _of_weight(weight: Tensor, g: Geometry) -> Tensor:
 
 
 def _to_large(points: Tensor, out: Tensor, g: Geometry) -> None:
-    padded = out.new_zeros(len(out), *(2 * TILE * tiles + 2 for tiles in _tiles(g)), g.C)
-    cells = _cells(padded, g)
-    found = _returned("large", points).view(cells.shape)
-    for rows in (slice(TILE), TILE):  # in four parts, so that no part overlaps itself
-        for columns in (slice(TILE), TILE):
-            cells[:, :, :, rows, columns].add_(found[:, :, :, rows, columns])
+    """A tile's last cell is the next one's first, so the sum goes in four parts that do not overlap."""
+    (down, across), side = _tiles(g), 2 * TILE
+    padded = out.new_zeros(len(out), side * down + 2, side * across + 2, g.C)
+    found = _returned("large", points).view(-1, down, across, CELLS, CELLS, 2, 2, g.C)
+    found = found.permute(0, 1, 3, 5, 2, 4, 6, 7)
+    parts = ((0, slice(TILE), slice(TILE)), (2, slice(TILE - 1, None), slice(TILE, None)))
+    for (top, rows, from_rows), (left, columns, from_columns) in itertools.product(parts, parts):
+        cells = padded[:, top : top + side * down, left : left + side * across]
+        cells = cells.view(-1, down, TILE, 2, across, TILE, 2, g.C)
+        cells[:, :, rows, :, :, columns].add_(found[:, :, from_rows, :, :, from_columns])
     out.copy_(padded[:, 1 : 1 + g.H, 1 : 1 + g.W])
 
 

@@ -18,7 +18,6 @@ from ganforge.nets.adapted import OwnDiscriminator, OwnGenerator, duplicate
 from ganforge.nets.pair import Nets
 
 NOT_OWN = ("network", "width", "doublings", "smooth", "d_norm", "aid")  # settings that shape built-in ones
-LAZY = "a lazy layer has no weights yet; call the module once before you give it"
 PROBE = 3  # images in a trial call
 # Names of autograd's nodes through which a probability stays one.
 PASSING = (
@@ -82,10 +81,14 @@ def _squashed(output: Tensor) -> bool:
     return bool(node) and node.name().startswith("Sigmoid")
 
 
+def _refuse_lazy(net: nn.Module) -> None:
+    if any(map(is_lazy, net.parameters())):
+        raise UserError("a lazy layer has no weights yet; call the module once before you give it")
+
+
 def own_generator(net: nn.Module, config: Config, classes: int) -> tuple[OwnGenerator, Tensor]:
     """And some of its images. It is given [N, latent], or [N, latent, 1, 1] if it cannot take that."""
-    if any(map(is_lazy, net.parameters())):
-        raise UserError(LAZY)
+    _refuse_lazy(net)
     latents, faults = torch.zeros(PROBE, config.latent), []
     for as_pixel in (False, True):
         try:
@@ -108,8 +111,7 @@ def own_generator(net: nn.Module, config: Config, classes: int) -> tuple[OwnGene
 
 def _own_discriminator(net: nn.Module, images: Tensor, classes: int) -> OwnDiscriminator:
     """Every loss takes logits, so a last `nn.Sigmoid` is left out, unless it has another use too."""
-    if any(map(is_lazy, net.parameters())):
-        raise UserError(LAZY)
+    _refuse_lazy(net)
     with _blamed(f"the discriminator cannot be called on images of {list(images.shape)}"):
         made, calls = OwnDiscriminator(net), list[str]()
         watched = duplicate(made)

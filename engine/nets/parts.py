@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from ganforge.config import Config
 from ganforge.kernels import BlockChain, ConvBlock
+from ganforge.kernels.ops import rectify_
 
 SLOPE = 0.2
 
@@ -69,7 +70,7 @@ class Residual(nn.Module):
 
     def forward(self, x: Tensor, groups: int = 1, twice: bool = False) -> Tensor:
         out = self.main(x, groups, twice) + (x if self.skip is None else self.skip(x, groups, twice))
-        return F.leaky_relu_(out, self.slope)
+        return rectify_(out, self.slope, twice)
 
 
 def initialised(net: nn.Module, glorot: bool = False) -> nn.Module:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from ganforge.kernels import ConvBlock
+from ganforge.kernels.adam import traced
 
 # x -> ax + bx^3 + cx^5 lifts small singular values fastest. Three rounds even out a range of about 40 to 1.
 QUINTIC, ROUNDS = (3.4445, -4.7750, 2.0315), 3
@@ -31,11 +32,20 @@ def evened(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     return x
 
 
+def _turned(master: Tensor, along: Tensor, rate: Tensor, dtype: torch.dtype) -> Tensor:
+    """Filters keep a mean length of 1, so that `rate` is an angle."""
+    along = along.permute(0, 2, 3, 1)
+    direction = evened(along.flatten(1), dtype).reshape(along.shape).permute(0, 3, 1, 2).to(master.dtype)
+    return (master * (len(master) ** 0.5 / master.norm())).addcmul_(direction, rate, value=-1)
+
+
+# Compiled, its sums would be tuned on each rank apart, and the ranks' weights would drift.
+_op = torch.library.custom_op("ganforge::muon", _turned, mutates_args=[])
+_op.register_fake(lambda master, *_: torch.empty_like(master))
+
+
 def step(
     master: Tensor, momentum: Tensor, grad: Tensor, rate: Tensor, beta: float, dtype: torch.dtype
 ) -> None:
-    """Filters keep a mean length of 1, so that `rate` is an angle."""
-    momentum.lerp_(grad, 1 - beta)
-    ahead = grad.lerp(momentum, beta).permute(0, 2, 3, 1)  # Nesterov's
-    direction = evened(ahead.flatten(1), dtype).reshape(ahead.shape).permute(0, 3, 1, 2)
-    master.mul_(len(master) ** 0.5 / master.norm()).addcmul_(direction.to(master.dtype), rate, value=-1)
+    ahead = grad.lerp(momentum.lerp_(grad, 1 - beta), beta)  # Nesterov's
+    master.copy_((_op if traced(master) else _turned)(master, ahead, rate, dtype))

@@ -79,15 +79,11 @@ class Optimizer:
     def _after_muon(self, grads: list[Tensor], divisor: Tensor | None) -> list[Tensor]:
         """Takes Muon's steps. Their gradients are returned as zeros, which move nothing more."""
         rate, left = self.scalars["lr"] * self.muon_gain * muon.fade(self.scalars["updates"]), []
-        for (name, weight), at, grad in zip(
-            self.net.named_parameters(), starts(self.weights), grads, strict=False
-        ):
+        for (name, master), weight, grad in zip(self.row("master").items(), self.weights, grads, strict=True):
             if (momentum := self.momenta.get(name)) is not None:
-                wide, (k, c, r, s) = grad.to(momentum.dtype), weight.shape
+                wide = grad.to(master.dtype)
                 if divisor is not None:
                     wide, rate = torch.where(divisor == 0, momentum, wide / divisor), rate * (divisor != 0)
-                # The compiler refuses to write through the strided views of `row`.
-                master = self.flat[0, at : at + weight.numel()].view(k, r, s, c).permute(0, 3, 1, 2)
                 muon.step(master, momentum, wide, rate, self.betas[0], weight.dtype)
             left.append(grad if momentum is None else torch.zeros_like(grad))
         return left

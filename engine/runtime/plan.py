@@ -10,7 +10,7 @@ from typing import Self
 import torch
 
 from ganforge.config import Config
-from ganforge.data.limits import core_count, cpu_count
+from ganforge.data.limits import core_count
 from ganforge.errors import UserError
 from ganforge.kernels.blocks import Kernels
 from ganforge.kernels.dialect import INSTALLED, INTERPRETED, triton
@@ -75,7 +75,7 @@ def choose_device(name: str | None, local_rank: int | None = None) -> torch.devi
 
 def usable_cores() -> int:
     """PyTorch counts physical cores, but does not see a container's quota."""
-    return min(_TORCH_THREADS, cpu_count())
+    return min(_TORCH_THREADS, core_count())
 
 
 def native_precision(device: torch.device) -> str:
@@ -142,9 +142,7 @@ def choose_plan(
     atomic = cuda and config.deterministic and config.aid != "none"  # as Inductor pools the aid's gradient
     why_not = "with an aid it is not deterministic" if atomic else compile_obstacle(device)
     compiled = available("compile=true", config.compile is True, wanted, why_not)
-    threads = config.threads or (
-        usable_cores() if sharers == 1 else max(1, min(usable_cores(), core_count() // sharers))
-    )
+    threads = config.threads or max(1, min(usable_cores(), core_count() // sharers))
     kernels: Kernels = "triton" if fused else "torch" if cuda or config.kernels == "torch" else "cpu"
     return Plan(
         hardware(device), precision, kernels, compiled, cuda and config.graph, threads, notes=tuple(notes)

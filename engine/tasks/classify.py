@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from ganforge.tasks.augment import DRAWS, WARP_DRAWS, augment, draw_warps, warp
-from ganforge.tasks.task import Task
+from ganforge.tasks.task import Task, Variant
 
 # Guesses lean against the classes that have lately been guessed most, or a few would swallow the rest
 # (Wang et al. 2022). At 1 they would be forced towards equal shares, which a user's pile need not have.
@@ -48,6 +48,9 @@ class Classify(Task):
         self.mirror.bernoulli_(0.5 * self.config.flip, generator=rng)
         draw_warps(self.warps, self.config.warp_share, rng)
         self.changes.uniform_(generator=rng)
+
+    def variant(self, step: int) -> Variant:
+        return super().variant(step) if self.config.adversarial_weight else Variant(update_g=False)
 
     def step(self, penalise: bool = False, update_g: bool = True, aided: bool = False) -> None:
         config, few, (g, d) = self.config, len(self.mine), (self.optimizers[net] for net in "gd")

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from ganforge.kernels import ConvBlock, cpu, passes, race, winograd
+from ganforge.kernels import BlockChain, ConvBlock, cpu, passes, race, winograd
 from ganforge.kernels.shapes import Geometry, Pass
 
 
@@ -38,6 +38,25 @@ def test_winograd_matches_float64_at_any_size(seed, monkeypatch):
         found, truth = winograd.run(job, a, b), passes.reference(job, a.double(), b.double())
         assert found.shape == truth.shape and found.is_contiguous()
         assert (found - truth).norm() < 1e-5 * truth.norm(), job
+
+
+def test_winograd_sums_shared_edges_when_its_writes_are_made_functional():
+    job = Pass("up", Geometry(16, 16, 2, 3, 4, 4, 2, 1), 2, torch.float32)
+    a, b, _ = race.example(job, torch.device("cpu"))
+    found = torch.func.functionalize(winograd.run, remove="mutations_and_views")(job, a, b)
+    torch.testing.assert_close(found, passes.reference(job, a, b), rtol=1e-4, atol=1e-4)
+
+
+def test_a_gradient_penalty_is_right_and_sends_no_zeros_back(monkeypatch):
+    blocks = [ConvBlock(nn.Conv2d(3, 3, 3, 1, 1), nn.LeakyReLU(0.2, True)) for _ in range(2)]
+    net, kinds, run, results = BlockChain(*blocks), [], cpu.run, []
+    monkeypatch.setattr(cpu, "run", lambda job, *rest: kinds.append(job.kind) or run(job, *rest))
+    x = torch.randn(2, 3, 6, 5, requires_grad=True)
+    for net.kernels in ("cpu", "torch"):
+        (slope,) = torch.autograd.grad(net(x, twice=True).sum(), x, create_graph=True)
+        results.append(torch.autograd.grad(slope.square().sum(), [*net.parameters()], materialize_grads=True))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+    assert (kinds.count("up"), kinds.count("weight")) == (2, 2)
 
 
 @pytest.mark.parametrize("conv", [nn.Conv2d(3, 5, 4, 2, 1), nn.ConvTranspose2d(3, 2, 4, 2, 1, 1)])

@@ -103,11 +103,11 @@ def test_a_plan_is_reused_only_on_its_hardware():
 
 def test_threads_follow_the_machine_not_an_earlier_run(monkeypatch):
     monkeypatch.setattr(plan_module, "_TORCH_THREADS", 4)
-    monkeypatch.setattr(plan_module, "cpu_count", lambda: 2)
+    monkeypatch.setattr(plan_module, "core_count", lambda: 2)
     make(threads=1)
     roomy = make().plan
     assert roomy.threads == 2
-    monkeypatch.setattr(plan_module, "cpu_count", lambda: 1)
+    monkeypatch.setattr(plan_module, "core_count", lambda: 1)
     assert make(stored=roomy).plan.threads == 1
 
 

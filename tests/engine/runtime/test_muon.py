@@ -3,6 +3,7 @@ import torch
 
 from bench import workload
 from ganforge.runtime import muon
+from ganforge.runtime.capture import compile_step
 
 
 def task_of(dtype=torch.float32, **changes):
@@ -51,3 +52,14 @@ def test_an_overflow_in_fp16_leaves_filters_and_momenta_as_they_were():
     for name, (master, momentum) in before.items():
         assert momentum.any() and momentum.equal(d.momenta[name])
         assert torch.cosine_similarity(master.flatten(), d.row("master")[name].flatten(), 0) > 1 - 1e-6
+
+
+def test_compiled_it_takes_the_same_steps_with_the_same_teacher():
+    eager, task = (task_of(confidence=0, optimizer="sgd") for _ in "ab")
+    for each in (eager, task):
+        each.optimizers["d"].scalars["updates"].fill_(5000)  # so that the average lags
+    compile_step(task.step, "aot_eager")()  # tracing takes the first step
+    eager.step()
+    eager.step()
+    torch.testing.assert_close(task.tensors(), eager.tensors(), rtol=1e-3, atol=1e-4)
+    assert len(task.variants()) == 1

@@ -10,7 +10,6 @@ from bench import workload
 from ganforge import recipe
 from ganforge.run import Run
 from ganforge.runtime.capture import compile_step, trace
-from ganforge.runtime.learner import Learner
 from ganforge.tasks.task import Variant
 
 SMALL = {"size": 16, "channels": 3, "width": 8, "latent": 12, "batch": 2}
@@ -38,7 +37,9 @@ OPTIONS = {
 def config_of(options):
     """`options` are settings for the default recipe, or a name in `OPTIONS`, which may be a recipe's too."""
     name = options if options in list(recipe.built_in()) else "dcgan"
-    return workload.of_recipe(name, **SMALL | (OPTIONS[options] if isinstance(options, str) else options))
+    return workload.of_recipe(
+        name, **SMALL | (OPTIONS.get(options, {}) if isinstance(options, str) else options)
+    )
 
 
 def task_of(options, device="cpu", dtype=torch.float32, kernels="cpu"):
@@ -110,10 +111,10 @@ def test_each_precision_trains(name, kernels, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.parametrize("name", sorted({*OPTIONS, *recipe.built_in()}))
 def test_every_variant_is_captured(name):
-    config = config_of(name).updated({"batch": 16, "conditional": False})
-    learner = Learner(config, workload.batches(config, "cuda"), seconds_left=600, say=print)
+    config = config_of(name).updated({"batch": 16})
+    learner = workload.learner(config, workload.batches(config, "cuda"))
     for _ in range(8):
         learner.step()
     assert learner.plan.graph and learner.plan.compile and not learner.plan.notes
