@@ -14,6 +14,7 @@ from bench import workload
 from bench.stock import Level, Stock
 from bench.stock_task import StockTask
 from ganforge.config import Config
+from ganforge.runtime.host import keep_freed_memory
 from ganforge.runtime.learner import Learner
 from ganforge.runtime.plan import DTYPES, native_precision
 
@@ -36,6 +37,8 @@ class _Worker:
         self.trainer: Stock | StockTask | Learner
         if self.level:
             torch.backends.cudnn.benchmark = True
+            if self.level.tuned:
+                keep_freed_memory()  # anyone can, through glibc's environment variables
             trainer = Stock(self.level, config, batches, dtype) if self.by_hand else None
             self.trainer = trainer or StockTask(self.level, config, self.device, dtype)
         else:
@@ -69,7 +72,7 @@ class _Worker:
     def warm_up(self) -> float:
         """Every variant is compiled and captured by its second step. Returns a first guess at the pace."""
         for number in self.shares:
-            self._pace(number, 1 + bool(number))
+            self._pace(number, 2)
         return self.time(1)
 
     def time(self, steps: int) -> float:

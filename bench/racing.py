@@ -11,9 +11,11 @@ import numpy as np
 from bench.contender import Contender
 from bench.stock import Level
 from ganforge.config import Config
+from ganforge.runtime.checks import GRADIENT_TOLERANCE, TOLERANCE
 
 TURN_SECONDS = 0.25
 PARITY = {"losses": 0.02, "d": 0.25, "g": 0.4}  # relative; bf16 rounding flips some ReLUs in the gradients
+ROUNDED_PARITY = {"losses": TOLERANCE, "d": GRADIENT_TOLERANCE}  # where the first row is in 16 bits too
 EAGER, OURS = "eager fp32", "ganforge"
 COLD = ("+ compile", OURS)  # these fill the compile caches that all later rows find warm
 Entries = dict[str, tuple[Level | None, Config]]
@@ -26,7 +28,9 @@ def stock_levels(cuda: bool, mode: str) -> dict[str, Level]:
     return levels | graphs if cuda else levels
 
 
-def begin(warm: Contender, cold: Contender | None, truth: dict[str, np.ndarray] | None) -> Row:
+def begin(
+    warm: Contender, cold: Contender | None, truth: dict[str, np.ndarray] | None, limits: dict[str, float]
+) -> Row:
     """Starts a contender, and compares its first step with the first row's."""
     row: Row = {"cold_seconds": None, "times": []}
     if cold:
@@ -37,7 +41,7 @@ def begin(warm: Contender, cold: Contender | None, truth: dict[str, np.ndarray] 
     row["parity"] = {
         k: float(np.linalg.norm(a - b) / (np.linalg.norm(b) + 1e-30)) for k, (a, b) in pairs.items()
     }
-    if not all(difference <= PARITY[key] for key, difference in row["parity"].items()):
+    if not all(difference <= limits[key] for key, difference in row["parity"].items()):
         raise ArithmeticError(f"its first step differs from the first row's: {row['parity']}")
     return row | {"guess": warm.ask("warm_up")}
 
@@ -58,7 +62,8 @@ def measure(entries: Entries, device: str, rounds: int, by_hand: bool = True) ->
             contender.await_imports()
         for name, contender in warm.items():
             try:
-                row = begin(contender, cold.get(name), next(iter(rows.values()))["first"] if rows else None)
+                truth = next(iter(rows.values()))["first"] if rows else None
+                row = begin(contender, cold.get(name), truth, PARITY if by_hand else ROUNDED_PARITY)
             except (EOFError, ArithmeticError) as fault:  # a process that dies has printed its traceback
                 print(f"{name.strip()} is left out: {fault!r}", file=sys.stderr)
                 if name == OURS or not rows:

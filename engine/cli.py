@@ -1,5 +1,7 @@
 """The command line: a thin layer over the Python commands. Results go to stdout, the rest to stderr."""
 
+import atexit
+import gc
 import io
 import json
 import shlex
@@ -297,6 +299,10 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # file names need not fit the terminal's encoding
     for stop in stop_signals():
         signal.signal(stop, lambda number, _: sys.exit(128 + number))
+    # The cycle collector would spend a quarter of a short command walking over PyTorch's modules.
+    atexit.register(gc.freeze)
+    if not {"train", "resume"} & {*sys.argv[1:2]}:  # these leave whole networks in cycles
+        gc.set_threshold(50_000)
     try:
         app(prog_name="ganforge")
     except (UserError, OSError) as error:

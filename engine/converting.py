@@ -8,7 +8,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from threading import Lock
 
 import numpy as np
 
@@ -69,11 +68,11 @@ def convert(model: Translator, paths: list[Path], out: Path, format: str) -> Con
     result = Converted()
     found = inputs.found(paths, result.skipped, out)
     wanted = {file: out / inside.with_name(inside.stem + SUFFIXES[format]) for file, inside in found.items()}
-    names, turn, forward = _Names(wanted.values()), Lock(), model.forward
+    names, turn, forward = _Names(wanted.values()), ThreadPoolExecutor(1), model.forward
 
     def alone(images: np.ndarray) -> np.ndarray:
-        with turn:  # it uses every core, and most of the memory
-            return forward(images)
+        """It uses every core and most of the memory, and each calling thread would start a team of its own."""
+        return turn.submit(forward, images).result()
 
     model = replace(model, forward=alone)
 
@@ -102,7 +101,7 @@ def convert(model: Translator, paths: list[Path], out: Path, format: str) -> Con
                     )
                 yield file, partial(write, raw, result.outputs[file], mark)
 
-    with progress.bar() as show:
+    with turn, progress.bar() as show:
         for file, job in _in_order(jobs()):
             try:
                 job.result()

@@ -39,7 +39,7 @@ def _faster(job: Pass, a: Tensor, b: Tensor) -> Tensor | None:
         if g.C <= 4 and (g.R, g.S, g.stride, g.pad) in ((4, 4, 2, 1), (8, 8, 2, 3)):
             return _thin_up(a, b, g)
     elif job.kind == "down":
-        if dense or (job.dtype == torch.bfloat16 and g.P * g.Q <= 16):
+        if dense or (job.dtype == torch.bfloat16 and g.P * g.Q <= 25 and g.K >= 256):
             return (_windows(a, g) @ b.flatten(1).T).view(shape)
     elif dense or (job.dtype == torch.bfloat16 and g.P * g.Q <= 64):
         return (b.view(-1, g.K).T @ _windows(a, g)).view(shape)
