@@ -71,7 +71,7 @@ def convert(model: Translator, paths: list[Path], out: Path, format: str) -> Con
     names, turn, forward = _Names(wanted.values()), ThreadPoolExecutor(1), model.forward
 
     def alone(images: np.ndarray) -> np.ndarray:
-        """It uses every core and most of the memory, and each calling thread would start a team of its own."""
+        """It uses every core and most of the memory, and each caller would start threads of its own."""
         return turn.submit(forward, images).result()
 
     model = replace(model, forward=alone)
