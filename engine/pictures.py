@@ -57,7 +57,7 @@ def _paletted(frame: np.ndarray) -> Image.Image:
     if frame.shape[-1] == 1:
         return as_image(frame)
     image = opaque(as_image(frame))
-    palette = image.resize((64, 64), Image.Resampling.NEAREST).quantize()
+    palette = image.resize((64, 64), Image.Resampling.NEAREST).quantize(method=Image.Quantize.MEDIANCUT)
     return image.quantize(palette=palette, dither=Image.Dither.NONE)
 
 
