@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .chain import Settings, TrainingChain, chain_infer
+from .cpu import unsound
 from .launch import obstacle
 from .ops import convolve, rectify_
 
@@ -63,7 +64,7 @@ class ConvBlock(nn.Sequential):
     def unfused(self, x: Tensor, kernels: Kernels, twice: bool = False) -> Tensor:
         """Differentiable to any order: only the convolution is not PyTorch's own."""
         conv: Any = self[0]
-        if kernels != "torch":
+        if kernels != "torch" or (x.is_cpu and conv.training and x.dim() == 4 and unsound(conv)):
             extra = conv.output_padding[0] if conv.transposed else None
             x = convolve(
                 x, conv.weight, conv.bias, conv.stride[0], conv.padding[0], extra, kernels == "triton"

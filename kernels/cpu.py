@@ -2,10 +2,21 @@
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from . import conv, weight_grad, winograd
 from .shapes import Geometry, Pass
+
+
+def unsound(layer: nn.Module) -> bool:
+    """Channels-last, oneDNN overruns its workspace on this layer's weight gradient, and gives a wrong one.
+
+    See https://github.com/uxlfoundation/oneDNN/issues/6035.
+    """
+    if not isinstance(layer, nn.Conv2d | nn.ConvTranspose2d) or layer.kernel_size != (1, 1):
+        return False
+    large = layer.out_channels if layer.transposed else layer.in_channels
+    return max(layer.stride) > 1 and large // layer.groups < 16
 
 
 def _windows(large: Tensor, g: Geometry) -> Tensor:
@@ -41,7 +52,7 @@ def _faster(job: Pass, a: Tensor, b: Tensor) -> Tensor | None:
     elif job.kind == "down":
         if dense or (job.dtype == torch.bfloat16 and g.P * g.Q <= 25 and g.K >= 256):
             return (_windows(a, g) @ b.flatten(1).T).view(shape)
-    elif dense or (job.dtype == torch.bfloat16 and g.P * g.Q <= 64):
+    elif dense or g.window == g.C or (job.dtype == torch.bfloat16 and g.P * g.Q <= 64):  # and see `unsound`
         return (b.view(-1, g.K).T @ _windows(a, g)).view(shape)
     return None
 

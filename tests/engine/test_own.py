@@ -223,3 +223,14 @@ def test_more_classes_than_the_networks_know_are_refused(classes, tmp_path):
     nets["generator"].labels = nn.Embedding(1, 6)
     with pytest.raises(UserError, match="the data has 2 classes, but the generator fails on the last"):
         ganforge.train(classes, tmp_path, steps=1, conditional=True, **nets, **SETTINGS)
+
+
+def test_a_narrow_strided_shortcut_keeps_its_gradient():
+    g = nn.Sequential(nn.ConvTranspose2d(6, 3, 32), nn.Tanh())
+    d = nn.Sequential(nn.Conv2d(3, 64, 1, 2), nn.Conv2d(64, 1, 16))
+    own, x = Own(g, d, Config(latent=6, conditional=False, penalty="r1"), {}), torch.randn(8, 3, 32, 32)
+    found, truth = (
+        torch.autograd.grad(net(each).square().sum(), next(net.parameters()))[0]
+        for net, each in ((own.nets.discriminator(own.config, 0), x), (copy.deepcopy(d).double(), x.double()))
+    )
+    assert (found - truth).norm() < 1e-4 * truth.norm()

@@ -75,6 +75,7 @@ def test_resume_after_a_kill_repeats_no_row(trained, trained_copy):
 
 
 def test_ctrl_c_saves_and_resume_finishes_the_budget(trained, pictures, tiny, tmp_path, after_step):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
     after_step(1, lambda _: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         ganforge.train(pictures, tmp_path, steps=20, **tiny)

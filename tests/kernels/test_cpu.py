@@ -1,3 +1,4 @@
+import copy
 import random
 
 import pytest
@@ -67,3 +68,15 @@ def test_a_block_in_training_equals_its_layers(conv):
         for out in (block(x), conv(x).tanh())
     ]
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("kernels", ["cpu", "torch"])
+@pytest.mark.parametrize("conv", [nn.Conv2d(3, 64, 1, 2), nn.ConvTranspose2d(64, 4, 1, 2, 0, 1)])
+def test_a_narrow_strided_shortcut_has_the_right_gradient(conv, kernels):
+    block = ConvBlock(conv)
+    block.kernels, x = kernels, torch.randn(8, 32, 32, conv.in_channels).permute(0, 3, 1, 2)
+    found, truth = (
+        torch.autograd.grad(net(each).square().sum(), [*net.parameters()])[0]
+        for net, each in ((block, x), (copy.deepcopy(conv).double(), x.double()))
+    )
+    assert (found - truth).norm() < 1e-5 * truth.norm()

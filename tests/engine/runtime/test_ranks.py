@@ -92,7 +92,7 @@ class TestTwoNodes:
     def test_the_ranks_keep_identical_weights(self, two_nodes, name):
         run = Run(two_nodes[0] / "0" / name)
         first, second = run.rows()[-1]["weight_hashes"]
-        assert first == second and run.load()[1]["d.m." + next(iter(run.load("last", "d.m.")[1]))].any()
+        assert first == second and any(moment.any() for moment in run.load("last", "d.m.")[1].values())
 
     def test_only_rank_0_writes_or_speaks(self, two_nodes):
         root, _, said = two_nodes
