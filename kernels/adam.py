@@ -20,10 +20,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from .dialect import jit, tl
-from .launch import cdiv, launch
+from .launch import cdiv, launch, traced
 
 BLOCK = 1024
 EPS = 1e-8
@@ -48,14 +47,20 @@ def reference(
     grads: list[Tensor], weights: list[Tensor], state: Tensor, step: Tensor, lr: Tensor,
     rate: Tensor | None, scale: Tensor | None, beta1: float, beta2: float | None, clip: float,
 ) -> None:  # fmt: skip
-    flat = torch.zeros_like(state[0])
-    torch._foreach_copy_(views(flat, weights), grads)
+    def stored(tensor: Tensor) -> Tensor:
+        return tensor.as_strided((tensor.numel(),), (1,))
+
+    sizes = [size for weight in weights for size in (weight.numel(), -weight.numel() % BLOCK)]
+    masters, ms, vs = (list(row.split_with_sizes(sizes)[::2]) for row in state[:3])
+    grads = [stored(_laid_like(w, grad)).to(state.dtype) for w, grad in zip(weights, grads, strict=True)]
     if beta2 is None:
-        state[1].lerp_(flat if scale is None else torch.where(scale == 0, state[1], flat / scale), 1 - beta1)
+        for m, grad in zip(ms, grads, strict=True):
+            m.lerp_(grad if scale is None else torch.where(scale == 0, m, grad / scale), 1 - beta1)
         state[0].addcmul_(state[1], lr if scale is None else lr * (scale != 0), value=-1)
     else:
+        grads = grads if scale is None else [grad.clone() for grad in grads]  # it unscales them in place
         torch._fused_adam_(
-            [state[0]], [flat], [state[1]], [state[2]], [], [step], lr=lr, beta1=beta1, beta2=beta2, eps=EPS,
+            masters, grads, ms, vs, [], [step] * len(ms), lr=lr, beta1=beta1, beta2=beta2, eps=EPS,
             weight_decay=0.0, amsgrad=False, maximize=False,
             grad_scale=scale, found_inf=None if scale is None else (scale == 0).float(),
         )  # fmt: skip
@@ -63,7 +68,7 @@ def reference(
         state[0].clamp_(-clip, clip)
     if rate is not None:
         state[3].lerp_(state[0], rate)
-    torch._foreach_copy_(weights, views(state[0], weights))
+    torch._foreach_copy_([stored(weight) for weight in weights], masters)
 
 
 @jit
@@ -134,11 +139,6 @@ def _update(
 _op = torch.library.custom_op("ganforge::adam", _update, mutates_args=["weights", "state"])
 
 
-def traced(tensor: Tensor) -> bool:
-    """Only a trace or a meta tensor needs a custom op, whose first call imports the compiler."""
-    return is_in_torch_dispatch_mode() or torch.compiler.is_compiling() or tensor.is_meta
-
-
 def adam(*arguments: Any) -> None:
-    """As `_update`."""
+    """As `_update`. Only a trace needs the custom op, whose first call imports the compiler."""
     (_op if traced(arguments[2]) else _update)(*arguments)

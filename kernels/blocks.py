@@ -1,15 +1,18 @@
 """The fused blocks as modules. Each holds ordinary `torch.nn` layers, which are also its reference."""
 
+import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 
 from .chain import Settings, TrainingChain, chain_infer
-from .cpu import unsound
-from .launch import obstacle
-from .ops import convolve, rectify_
+from .cpu import has_forms, unsound
+from .launch import obstacle, traced
+from .ops import convolve, geometry_of, rectify_
 
 Kernels = Literal["auto", "triton", "cpu", "torch"]
 Convolution = nn.Conv2d | nn.ConvTranspose2d
@@ -17,6 +20,22 @@ Convolution = nn.Conv2d | nn.ConvTranspose2d
 
 def _autocast(x: Tensor) -> bool:
     return x.device.type != "meta" and x.dtype != torch.float64 and torch.is_autocast_enabled(x.device.type)
+
+
+def _convolved(
+    conv: Convolution, x: Tensor, kernels: Kernels, twice: bool, slope: float | None = None
+) -> Tensor:
+    """And with a `slope` rectified, before the result is a view, on which autograd would copy thrice."""
+    weight, bias, triton = conv.weight, conv.bias, kernels == "triton"
+    steps = conv.stride[0], int(conv.padding[0]), conv.output_padding[0] if conv.transposed else None
+    ours = triton or twice or traced(x) or has_forms(tuple(geometry_of(x, weight, *steps)), len(x), x.dtype)
+    if ours:
+        x = convolve(x, weight, bias, *steps, triton=triton)
+    else:
+        rest: Any = conv.stride, conv.padding, conv.dilation, conv.transposed, conv.output_padding, 1
+        x = torch.convolution(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype), *rest)
+    x = x if slope is None else rectify_(x, slope, twice)
+    return x.permute(0, 3, 1, 2) if ours else x
 
 
 class ConvBlock(nn.Sequential):
@@ -61,26 +80,32 @@ class ConvBlock(nn.Sequential):
         )
         return settings, parameters, running
 
-    def unfused(self, x: Tensor, kernels: Kernels, twice: bool = False) -> Tensor:
-        """Differentiable to any order: only the convolution is not PyTorch's own."""
-        conv: Any = self[0]
-        if kernels != "torch" or (x.is_cpu and conv.training and x.dim() == 4 and unsound(conv)):
-            extra = conv.output_padding[0] if conv.transposed else None
-            x = convolve(
-                x, conv.weight, conv.bias, conv.stride[0], conv.padding[0], extra, kernels == "triton"
-            )
-            if len(self) == 2 and getattr(self[1], "inplace", False):  # on a view, autograd would copy thrice
-                return rectify_(x, getattr(self[1], "negative_slope", 0.0), twice).permute(0, 3, 1, 2)
-            x = x.permute(0, 3, 1, 2)
-        elif conv.bias is not None and conv.bias.dtype != x.dtype and not _autocast(x):
-            x = torch.func.functional_call(conv, {"bias": conv.bias.to(x.dtype)}, x)  # it is kept in fp32
+    def unfused(self, parts: list[Tensor], kernels: Kernels, twice: bool = False) -> list[Tensor]:
+        """Each part is normalised alone. Differentiable to any order."""
+        layers: list[Any] = list(self)
+        conv, first = layers.pop(0), parts[0]
+        if kernels == "torch" and not (first.is_cpu and conv.training and first.dim() == 4 and unsound(conv)):
+            if conv.bias is not None and conv.bias.dtype != first.dtype and not _autocast(first):
+                conv = partial(
+                    functional_call, conv, {"bias": conv.bias.to(first.dtype)}
+                )  # it is kept in fp32
+            parts = [conv(x) for x in parts]
+        elif len(layers) == 1 and getattr(layers[0], "inplace", False):
+            slope = getattr(layers.pop(), "negative_slope", 0.0)
+            parts = [_convolved(conv, x, kernels, twice, slope) for x in parts]
+        elif (
+            len(parts) > 1
+            and conv.in_channels * conv.out_channels * math.prod(conv.kernel_size) >= first.numel()
+        ):
+            # Two copies cost less than preparing so large a filter again.
+            parts = list(_convolved(conv, torch.cat(parts), kernels, twice).chunk(len(parts)))
         else:
-            x = conv(x)
-        for layer in list(self)[1:]:
+            parts = [_convolved(conv, x, kernels, twice) for x in parts]
+        for layer in layers:
             # BatchNorm's second derivative holds variance^-1.5, which overflows fp16.
-            widen = twice and x.dtype == torch.float16 and isinstance(layer, nn.BatchNorm2d)
-            x = layer(x.float()).half() if widen else layer(x)
-        return x
+            widen = twice and parts[0].dtype == torch.float16 and isinstance(layer, nn.BatchNorm2d)
+            parts = [layer(x.float()).half() if widen else layer(x) for x in parts]
+        return parts
 
     def forward(self, input: Tensor, groups: int = 1, twice: bool = False) -> Tensor:
         return run_blocks([self], input, groups, twice, self.kernels)
@@ -146,15 +171,12 @@ def run_blocks(blocks: Sequence[ConvBlock], x: Tensor, groups: int, twice: bool,
     if kernels != "triton" or twice:
         # Only the layers up to the last BatchNorm take the groups apart.
         normed = [n for n, block in enumerate(blocks, 1) if any(isinstance(m, nn.BatchNorm2d) for m in block)]
-        apart, x = normed[-1] if groups > 1 else 0, x.to(dtype)
-        if apart:
-            parts = list(x.chunk(groups))
-            for block in blocks[:apart]:
-                parts = [block.unfused(part, kernels, twice) for part in parts]
-            x = torch.cat(parts)
-        for block in blocks[apart:]:
-            x = block.unfused(x, kernels, twice)
-        return x
+        apart = normed[-1] if groups > 1 else 0
+        parts = list(x.to(dtype).chunk(groups)) if apart else [x.to(dtype)]
+        for number, block in enumerate(blocks, 1):
+            parts = block.unfused(parts, kernels, twice)
+            parts = [torch.cat(parts)] if number == apart else parts
+        return parts[0]
 
     settings, parameters, running = [], [], []
     for block in blocks:

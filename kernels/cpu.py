@@ -1,11 +1,16 @@
 """Faster forms of the three passes on a CPU, for the shapes that oneDNN's convolutions run slowly."""
 
+from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from . import conv, weight_grad, winograd
-from .shapes import Geometry, Pass
+from .launch import cdiv, traced
+from .shapes import OPERANDS, Geometry, Pass
 
 
 def unsound(layer: nn.Module) -> bool:
@@ -27,9 +32,11 @@ def _windows(large: Tensor, g: Geometry) -> Tensor:
     return padded.as_strided(shape, strides).reshape(-1, g.window)
 
 
-def _thin_up(small: Tensor, weight: Tensor, g: Geometry) -> Tensor:
+def _thin_up(job: Pass, small: Tensor, weight: Tensor) -> Tensor:
     """One plain convolution whose output channels are all the phases, as in `thin.py`."""
-    step, taps = g.stride, g.R // g.stride
+    g = job.g
+    step, taps = g.stride, cdiv(g.R, g.stride)
+    weight = F.pad(weight, (0, 0, 0, spare, 0, spare)) if (spare := -g.R % step) else weight
     filters = weight.view(g.K, taps, step, taps, step * g.C).flip(1, 3).permute(2, 4, 1, 3, 0).flatten(0, 1)
     cells = F.conv2d(small.permute(0, 3, 1, 2), filters.permute(0, 3, 1, 2), padding=taps - 1).permute(
         0, 2, 3, 1
@@ -39,22 +46,43 @@ def _thin_up(small: Tensor, weight: Tensor, g: Geometry) -> Tensor:
     return whole[:, g.pad : g.pad + g.H, g.pad : g.pad + g.W].contiguous()
 
 
-def _faster(job: Pass, a: Tensor, b: Tensor) -> Tensor | None:
-    """A small map is faster as a matrix product, but only in bf16: fp32 products go to a slower library."""
-    g, shape, dense = job.g, job.shapes[2], job.g.dense
-    if winograd.pays(job):
-        return winograd.run(job, a, b)
+def _thin_weight(job: Pass, large: Tensor, small: Tensor) -> Tensor:
+    """With no stride the two maps can change places, and oneDNN is the faster with the thin one first."""
+    g = job.g
+    swapped = replace(job, g=Geometry(g.P, g.Q, g.K, g.C, g.R, g.S, 1, g.R - 1 - g.pad))
+    return weight_grad.reference(swapped, small, large).flip(1, 2).transpose(0, 3).contiguous()
+
+
+def _product(job: Pass, a: Tensor, b: Tensor) -> Tensor:
+    """A pass as one matrix product. `up` must be dense."""
+    g, shape = job.g, job.shapes[2]
     if job.kind == "up":
-        if dense:
-            return (a.flatten(1) @ b.flatten(1)).view(shape)
-        if g.C <= 4 and (g.R, g.S, g.stride, g.pad) in ((4, 4, 2, 1), (8, 8, 2, 3)):
-            return _thin_up(a, b, g)
-    elif job.kind == "down":
-        if dense or (job.dtype == torch.bfloat16 and g.P * g.Q <= 25 and g.K >= 256):
-            return (_windows(a, g) @ b.flatten(1).T).view(shape)
-    elif dense or g.window == g.C or (job.dtype == torch.bfloat16 and g.P * g.Q <= 64):  # and see `unsound`
-        return (b.view(-1, g.K).T @ _windows(a, g)).view(shape)
-    return None
+        return (a.flatten(1) @ b.flatten(1)).view(shape)
+    windows = _windows(a, g)
+    return (windows @ b.flatten(1).T if job.kind == "down" else b.view(-1, g.K).T @ windows).view(shape)
+
+
+def _form(job: Pass) -> Callable[[Pass, Tensor, Tensor], Tensor] | None:
+    """A small map is faster as a matrix product, unless that goes to a library with narrower vectors."""
+    g, bf16, avx2 = job.g, job.dtype == torch.bfloat16, winograd.suits(job.dtype)
+    pixels, filters = g.P * g.Q, (g.R, g.S, g.stride, g.pad)
+    if g.dense:
+        return _product
+    if job.kind == "up":
+        return _thin_up if g.C <= 4 and filters in ((4, 4, 2, 1), (5, 5, 2, 2), (8, 8, 2, 3)) else None
+    if job.kind == "down":
+        return _product if bf16 and pixels <= 25 and g.K >= 256 else None
+    shortcut = g.window == g.C and g.stride > 1  # see `unsound`
+    if shortcut or (pixels <= 64 and (bf16 or (avx2 and g.K >= 128))):
+        return _product
+    return _thin_weight if avx2 and g.K <= 4 < g.C and filters == (3, 3, 1, 1) else None
+
+
+@lru_cache(4096)
+def has_forms(geometry: tuple[int, ...], batch: int, dtype: torch.dtype) -> bool:
+    """Whether any pass of this layer has one. If not, PyTorch's own autograd has the less overhead."""
+    jobs = (Pass(kind, Geometry(*geometry), batch, dtype) for kind in ("down", "up", "weight"))
+    return any(winograd.best_tile(job) or _form(job) for job in jobs)
 
 
 def biased(out: Tensor, bias: Tensor | None) -> Tensor:
@@ -64,7 +92,18 @@ def biased(out: Tensor, bias: Tensor | None) -> Tensor:
     return out
 
 
-def run(job: Pass, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    if (out := _faster(job, a, b)) is not None:
-        return biased(out, bias)
-    return weight_grad.reference(job, a, b) if job.kind == "weight" else conv.reference(job, a, b, bias)
+def run(job: Pass, a: Tensor, b: Tensor, bias: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+    """The result, and the weight at Winograd's points if it was mapped, for `gradients`."""
+    if not traced(a) and (tile := winograd.best_tile(job)):
+        filters = None if job.kind == "weight" else winograd.mapped("weight", b, job.g, tile)
+        known = dict(zip(OPERANDS[job.kind], (a, b if filters is None else filters), strict=True))
+        return biased(winograd.run([job.kind], job.g, tile, known)[job.kind], bias), filters
+    if form := _form(job):
+        return biased(form(job, a, b), bias), None
+    return weight_grad.reference(job, a, b) if job.kind == "weight" else conv.reference(job, a, b, bias), None
+
+
+def gradients(job: Pass, kinds: list[str], known: dict[str, Tensor], filters: Tensor) -> dict[str, Tensor]:
+    """Of a pass that `run` gave `filters` for."""
+    tile = winograd.best_tile(job)
+    return winograd.run(kinds, job.g, tile, known | {"weight": filters}) if tile and kinds else {}

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from .dialect import INSTALLED, INTERPRETED, triton
 
@@ -94,6 +95,11 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any,
         binary = kernel.run(*args, grid=grid, warmup=bool(_compiling), **options)
     if _compiling:
         _compiling[1].append(binary)
+
+
+def traced(tensor: torch.Tensor) -> bool:
+    """Whether operators on it are being recorded, or have no values."""
+    return torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or tensor.is_meta
 
 
 def cdiv(a: int, b: int) -> int:

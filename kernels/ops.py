@@ -8,11 +8,8 @@ from torch import Tensor
 
 from . import cpu, passes
 from .launch import obstacle
-from .shapes import Geometry, Pass, large_side
+from .shapes import OPERANDS, Geometry, Pass, large_side
 from .tail import Outputs
-
-# Each pass is the derivative of one trilinear form of (large, small, weight) by the one that it returns.
-_OPERANDS = {"down": ("up", "weight"), "up": ("down", "weight"), "weight": ("up", "down")}
 
 
 def _job(kind: Any, a: Tensor, b: Tensor, geometry: list[int]) -> Pass:
@@ -56,28 +53,27 @@ class _Differentiable(torch.autograd.Function):
     def forward(
         ctx: Any, kind: str, a: Tensor, b: Tensor, bias: Tensor | None, geometry: list[int], triton: bool
     ) -> Tensor:
-        ctx.kind, ctx.rest = kind, (None, geometry, triton)
-        ctx.save_for_backward(a, b)
+        ctx.job, ctx.rest = _job(kind, a, b, geometry), (None, geometry, triton)
         bias = None if bias is None else bias.to(a.dtype)
         if triton:
-            return cpu.biased(conv_pass(kind, a, b, geometry), bias).detach()
-        return cpu.run(
-            _job(kind, a, b, geometry), a.contiguous(), b.contiguous(), bias
-        ).detach()  # not a view
+            out, filters = cpu.biased(conv_pass(kind, a, b, geometry), bias), None
+        else:
+            out, filters = cpu.run(ctx.job, a.contiguous(), b.contiguous(), bias)
+        ctx.save_for_backward(a, b, filters)
+        return out.detach()  # not a view
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        first, second = _OPERANDS[ctx.kind]
-        a, b = ctx.saved_tensors
-        known = {first: a, second: b, ctx.kind: (grad := grad.contiguous())}
+        (a, b, filters), (first, second) = ctx.saved_tensors, OPERANDS[ctx.job.kind]
+        known = {first: a, second: b, ctx.job.kind: (grad := grad.contiguous())}
         wanted = [ctx.needs_input_grad[1 + index] and awaited(ctx, index) for index in range(3)]
-        grads = [
-            _Differentiable.apply(kind, *[known[name] for name in _OPERANDS[kind]], *ctx.rest)
-            if each
-            else None
-            for each, kind in zip(wanted, (first, second), strict=False)
-        ]
-        return None, *grads, grad.sum((0, 1)).sum(0) if wanted[2] else None, None, None  # whole rows first
+        kinds = [kind for kind, each in zip((first, second), wanted, strict=False) if each]
+        if filters is not None and not torch.is_grad_enabled():
+            grads = cpu.gradients(ctx.job, kinds, known, filters)
+        else:
+            grads = {k: _Differentiable.apply(k, *[known[n] for n in OPERANDS[k]], *ctx.rest) for k in kinds}
+        of_bias = grad.sum((0, 1)).sum(0) if wanted[2] else None  # whole rows first
+        return None, grads.get(first), grads.get(second), of_bias, None, None
 
 
 class _Rectify(torch.autograd.Function):
@@ -98,16 +94,26 @@ def rectify_(x: Tensor, slope: float, twice: bool) -> Tensor:
     return _Rectify.apply(x, slope) if twice else F.leaky_relu_(x, slope)
 
 
+def geometry_of(
+    x: Tensor, weight: Tensor, stride: int, padding: int, output_padding: int | None
+) -> list[int]:
+    """x: [N, C, H, W]. An `output_padding` makes the convolution a transposed one."""
+    (k, c, r, s), (h, w) = weight.shape, x.shape[2:]
+    if output_padding is not None:
+        h, w = (large_side(n, taps, stride, padding, output_padding) for n, taps in ((h, r), (w, s)))
+    return [h, w, c, k, r, s, stride, padding]
+
+
 def convolve(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, padding: int, output_padding: int | None,
     triton: bool,
 ) -> Tensor:  # fmt: skip
-    """[N, C, H, W] to [N, H, W, C], in the type of `x`. An `output_padding` makes it a transposed one."""
-    (k, c, r, s), (h, w) = weight.shape, x.shape[2:]
-    if output_padding is not None:
-        h, w = (large_side(n, taps, stride, padding, output_padding) for n, taps in ((h, r), (w, s)))
+    """[N, C, H, W] to [N, H, W, C], in the type of `x`."""
+    kind, geometry = (
+        "down" if output_padding is None else "up",
+        geometry_of(x, weight, stride, padding, output_padding),
+    )
     x, weight = x.permute(0, 2, 3, 1), weight.permute(0, 2, 3, 1).to(x.dtype)
-    kind, geometry = "down" if output_padding is None else "up", [h, w, c, k, r, s, stride, padding]
     return _Differentiable.apply(kind, x, weight, bias, geometry, triton)
 
 

@@ -15,6 +15,9 @@ import torch
 
 from .launch import cdiv, chip_of
 
+# Each pass is the derivative of one trilinear form by the tensor that it returns, which also takes its name.
+OPERANDS = {"down": ("up", "weight"), "up": ("down", "weight"), "weight": ("up", "down")}
+
 
 def large_side(small: int, taps: int, stride: int, pad: int, output_pad: int) -> int:
     """The height or width that a transposed convolution gives."""

@@ -1,126 +1,175 @@
-"""The three k4 s2 p1 passes on a CPU with 25 multiplications in place of 64: Winograd's F(4x4, 2x2).
+"""The three passes on a CPU with fewer multiplications, by Winograd's algorithm (Lavin and Gray 2016).
 
-Split by the parity of its row and column, the large map has 4C channels and the filter 2x2 taps. A tile of
-4x4 small pixels then depends on 5x5 such cells. Each of the three tensors has a linear map to 25 points, at
-which the convolution is a matrix product (Lavin and Gray 2016):
+Split by the phase of its row and column, the large map has stride^2 C channels, and the filter fewer taps
+and no stride. A tile of m small pixels then depends on m + taps - 1 such cells. Each of the three tensors
+has a linear map to as many points, along each axis, at which the convolution is a matrix product:
 
-    large -> [25, tiles, 4C]      small -> [25, tiles, K]      weight -> [25, K, 4C]
+    large -> [points, tiles, stride^2 C]     small -> [points, tiles, K]     weight -> [points, K, stride^2 C]
 
-A pass maps its two operands, multiplies, and returns by the transpose of the third map.
+A pass maps its two operands, multiplies, and returns by the transpose of the third map. With 4x4 tiles,
+k4 s2 takes 25 multiplications in place of 64, and k3 s1 takes 36 in place of 144.
+
+A map is a sparse matrix, which also does the padding, the tiling and the summing of overlaps. `embedding_bag`
+applies one in a single sweep, three times as fast as copies and dense products do.
 """
 
 import itertools
 import math
+from collections.abc import Collection
+from functools import lru_cache
+from typing import NamedTuple
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .launch import cdiv
 from .shapes import Geometry, Pass
 
-TILE, POINTS = 4, (0.0, 1.0, -1.0, 0.5)  # and infinity
-CELLS = TILE + 1
-TILES_AT_ONCE = 256  # enough to fill a product, and few enough to stay in the cache
+# Infinity is a point too. Opposite pairs leave zeros in the maps, and these sizes keep rounding near 1e-6.
+POINTS = (0.0, 0.625, -0.625, 1.5, -1.5)
+POINTS_AT_ONCE = 2**21  # numbers, so that they stay in the cache
+# Measured, in multiply-adds of a matrix product: one mapped number, a call, and a multiply-add of oneDNN's.
+MAP_COST, CALL_COST, DIRECT_COST, DIRECT_WEIGHT_COST = 40, 10**7, 0.82, 1.35
+AVX2_ALONE = torch.backends.cpu.get_cpu_capability() == "AVX2"
+
+Tile = tuple[int, ...]  # its height and width, in small pixels
 
 
-def _maps() -> dict[str, Tensor]:
-    """A convolution is the transpose of a product of polynomials: two are evaluated, and one interpolated."""
+class Axis(NamedTuple):
+    """How one tensor's rows, or its columns, reach the points."""
 
-    def values(terms: int) -> Tensor:
-        rows = [[point**power for power in range(terms)] for point in POINTS]
-        return torch.tensor([*rows, [0] * (terms - 1) + [1]], dtype=torch.float64, device="cpu")
+    cells: int
+    terms: int  # of the polynomial that is evaluated. With 0, the map is the transpose of interpolating.
+    length: int
+    tiles: int = 1
+    step: int = 0  # in cells, from one tile to the next
+    stride: int = 1
+    pad: int = 0
 
-    sides = {"large": values(CELLS).inverse().T.contiguous(), "small": values(TILE), "weight": values(2)}
-    return {name: torch.kron(side, side).float() for name, side in sides.items()}
-
-
-MAPS = _maps()
-
-
-def _tiles(g: Geometry) -> tuple[int, int]:
-    return cdiv(g.P, TILE), cdiv(g.Q, TILE)
-
-
-def _cells(padded: Tensor, g: Geometry) -> Tensor:
-    """A view, [N, tiles down, tiles across, 5, 5, 2, 2C], in which neighbouring tiles share an edge."""
-    (image, row, pixel, _), shape = padded.stride(), (len(padded), *_tiles(g), CELLS, CELLS, 2, 2 * g.C)
-    return padded.as_strided(shape, (image, 2 * TILE * row, 2 * TILE * pixel, 2 * row, 2 * pixel, row, 1))
+    def entries(self) -> tuple[np.ndarray, ...]:
+        """The rows, columns and values of its matrix. Rows run over [tiles, cells, stride]."""
+        terms = self.terms or self.cells
+        values = np.vstack([np.vander(POINTS[: self.cells - 1], terms, True), np.eye(terms)[-1]])
+        matrix = values if self.terms else np.linalg.inv(values).T
+        tile, point, phase, term = np.indices((self.tiles, self.cells, self.stride, terms))
+        place, weights = (tile * self.step + term) * self.stride + phase - self.pad, matrix[point, term]
+        kept = (place >= 0) & (place < self.length) & (abs(weights) > 1e-9)
+        return np.flatnonzero(kept) // terms, place[kept], weights[kept].astype(np.float32)
 
 
-def _mapped(name: str, parts: Tensor, columns: int) -> Tensor:
-    """A small product for each tile: as one long product it would take four times as long."""
-    matrix = MAPS[name]
-    parts = parts.reshape(-1, matrix.shape[1], columns)
-    return torch.bmm(matrix.expand(len(parts), -1, -1), parts).transpose(0, 1)
+def _axes(kind: str, g: Geometry, tile: Tile) -> list[Axis]:
+    """Of the tensor that this kind of pass returns."""
+    found = []
+    for large, small, taps, m in ((g.H, g.P, g.R, tile[0]), (g.W, g.Q, g.S, tile[1])):
+        terms, tiles = cdiv(taps, g.stride), cdiv(small, m)
+        cells = m + terms - 1
+        by_kind = {
+            "up": Axis(cells, 0, large, tiles, m, g.stride, g.pad),
+            "down": Axis(cells, m, small, tiles, m),
+            "weight": Axis(cells, terms, taps, stride=g.stride),
+        }
+        found.append(by_kind[kind])
+    return found
 
 
-def _returned(name: str, points: Tensor) -> Tensor:
-    return torch.bmm(MAPS[name].T.expand(points.shape[1], -1, -1), points.transpose(0, 1))
+class Sweep(NamedTuple):
+    """A sparse matrix, as `embedding_bag` takes it."""
+
+    width: int
+    columns: Tensor
+    starts: Tensor
+    values: Tensor
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = x.reshape(self.width, -1)
+        return torch.embedding_bag(x, self.columns, self.starts, False, 0, False, self.values, True)[0]
 
 
-def _of_large(large: Tensor, g: Geometry) -> Tensor:
-    down, across = (2 * TILE * tiles + 1 for tiles in _tiles(g))
-    return _mapped("large", _cells(F.pad(large, (0, 0, 1, across - g.W, 1, down - g.H)), g), 4 * g.C)
+def _sweep(axis: Axis, places: np.ndarray, back: bool) -> Sweep:
+    """Maps each line along `axis`. `places` is [lines, the matrix's rows], and says where those go."""
+    rows, columns, values = axis.entries()
+    lines = np.arange(len(places) * axis.length).reshape(len(places), -1)
+    ends = [(places[:, rows].ravel(), places.size), (lines[:, columns].ravel(), lines.size)]
+    (rows, height), (columns, width) = ends[::-1] if back else ends
+    order, starts = np.argsort(rows, kind="stable"), np.r_[0, np.bincount(rows, minlength=height).cumsum()]
+    parts = columns[order].astype(np.int32), starts.astype(np.int32), values[order % len(values)]
+    return Sweep(width, *map(torch.from_numpy, parts))
 
 
-def _of_small(small: Tensor, g: Geometry) -> Tensor:
-    down, across = _tiles(g)
-    if g.P % TILE or g.Q % TILE:
-        small = F.pad(small, (0, 0, 0, -g.Q % TILE, 0, -g.P % TILE))
-    return _mapped("small", small.view(-1, down, TILE, across, TILE, g.K).transpose(2, 3), g.K)
+@lru_cache(512)
+def _map(kind: str, g: Geometry, tile: Tile, count: int, back: bool) -> tuple[Sweep, Sweep]:
+    """Of `count` images or filters: first down the rows, and then across. Or its transpose, in its order."""
+    down, across = _axes(kind, g, tile)
+    shape = (down.cells, across.cells, count, down.tiles, across.tiles, down.stride, across.stride)
+    places = np.arange(math.prod(shape)).reshape(shape).transpose(2, 3, 0, 5, 4, 1, 6)
+    lines = np.arange(math.prod(places.shape[:4]))
+    first = _sweep(down, lines.reshape(count, -1), back)
+    second = _sweep(across, places.reshape(len(lines), -1), back)
+    return (second, first) if back else (first, second)
 
 
-def _of_weight(weight: Tensor, g: Geometry) -> Tensor:
-    return _mapped("weight", weight.view(g.K, 2, 2, 2, 2 * g.C).transpose(2, 3), 4 * g.C)
+@lru_cache(4096)
+def _sizes(g: Geometry, tile: Tile) -> tuple[int, int, int]:
+    """Points, an image's tiles, and the large map's channels at a point."""
+    down, across = _axes("up", g, tile)
+    return down.cells * across.cells, down.tiles * across.tiles, g.stride**2 * g.C
 
 
-def _to_large(points: Tensor, out: Tensor, g: Geometry) -> None:
-    """A tile's last cell is the next one's first, so the sum goes in four parts that do not overlap."""
-    (down, across), side = _tiles(g), 2 * TILE
-    padded = out.new_zeros(len(out), side * down + 2, side * across + 2, g.C)
-    found = _returned("large", points).view(-1, down, across, CELLS, CELLS, 2, 2, g.C)
-    found = found.permute(0, 1, 3, 5, 2, 4, 6, 7)
-    parts = ((0, slice(TILE), slice(TILE)), (2, slice(TILE - 1, None), slice(TILE, None)))
-    for (top, rows, from_rows), (left, columns, from_columns) in itertools.product(parts, parts):
-        cells = padded[:, top : top + side * down, left : left + side * across]
-        cells = cells.view(-1, down, TILE, 2, across, TILE, 2, g.C)
-        cells[:, :, rows, :, :, columns].add_(found[:, :, from_rows, :, :, from_columns])
-    out.copy_(padded[:, 1 : 1 + g.H, 1 : 1 + g.W])
+def mapped(kind: str, x: Tensor, g: Geometry, tile: Tile) -> Tensor:
+    first, second = _map(kind, g, tile, len(x), False)
+    points, _, channels = _sizes(g, tile)
+    return second(first(x.detach())).view(points, -1, g.K if kind == "down" else channels)
 
 
-def _to_small(points: Tensor, out: Tensor, g: Geometry) -> None:
-    down, across = _tiles(g)
-    tiled = _returned("small", points).view(-1, down, across, TILE, TILE, g.K).transpose(2, 3)
-    if g.P % TILE or g.Q % TILE:
-        out.copy_(tiled.reshape(len(out), down * TILE, across * TILE, g.K)[:, : g.P, : g.Q])
-    else:
-        out.view(tiled.shape).copy_(tiled)
+def _returned(kind: str, points: Tensor, g: Geometry, tile: Tile, count: int) -> Tensor:
+    first, second = _map(kind, g, tile, count, True)
+    return second(first(points)).view(count, *Pass(kind, g, count, points.dtype).shapes[2][1:])  # type: ignore[arg-type]
 
 
-def pays(job: Pass) -> bool:
-    """Only on wide layers with AVX2 alone: with AVX-512, oneDNN's direct form is the faster.
+def run(kinds: Collection[str], g: Geometry, tile: Tile, known: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Several passes share their maps. `known` names operands by their passes. Its weight is `mapped`."""
+    points, tiles, channels = _sizes(g, tile)
+    needed = [name for name in ("up", "down") if set(kinds) - {name}]
+    batch = len(known[needed[0]])
+    at_once = max(
+        g.K, POINTS_AT_ONCE // (points * (channels + g.K))
+    )  # tiles; wide filters take more to repay
+    chunk = cdiv(batch, max(1, round(batch * tiles / at_once)))
+    parts: dict[str, list[Tensor]] = {kind: [] for kind in kinds}
+    for start in range(0, batch, chunk):
+        at = {name: mapped(name, known[name][start : start + chunk], g, tile) for name in needed}
+        for kind, found in parts.items():
+            if kind != "weight":
+                product = at["up"] @ known["weight"].mT if kind == "down" else at["down"] @ known["weight"]
+                found.append(_returned(kind, product, g, tile, min(chunk, batch - start)))
+            elif found:
+                found[0].baddbmm_(at["down"].mT, at["up"])
+            else:
+                found.append(at["down"].mT @ at["up"])
+    if "weight" in parts:
+        parts["weight"] = [_returned("weight", parts["weight"][0], g, tile, g.K)]
+    return {kind: torch.cat(each) if len(each) > 1 else each[0] for kind, each in parts.items()}
 
-    In 16 bits the maps would also magnify rounding tenfold.
-    """
-    g, tiles = job.g, math.prod(_tiles(job.g))
-    fits = job.dtype == torch.float32 and (g.R, g.S, g.stride, g.pad) == (4, 4, 2, 1)
-    full = 0.85 * tiles * TILE**2 <= g.P * g.Q and job.batch * tiles >= 64
-    return fits and full and min(g.K, 2 * g.C) >= 128 and torch.backends.cpu.get_cpu_capability() == "AVX2"
+
+def suits(dtype: torch.dtype) -> bool:
+    """With AVX-512 oneDNN outruns the matrix products, and in 16 bits the maps magnify rounding tenfold."""
+    return dtype == torch.float32 and AVX2_ALONE
 
 
-def run(job: Pass, a: Tensor, b: Tensor) -> Tensor:
-    g, out = job.g, a.new_empty(job.shapes[2])
-    chunk = cdiv(TILES_AT_ONCE, math.prod(_tiles(g)))
-    if job.kind == "weight":
-        total = a.new_zeros(CELLS**2, g.K, 4 * g.C)
-        for large, small in zip(a.split(chunk), b.split(chunk), strict=True):
-            total.baddbmm_(_of_small(small, g).mT, _of_large(large, g))
-        return _returned("weight", total).view(g.K, 2, 2, 2, 2 * g.C).transpose(2, 3).reshape(out.shape)
-    filters = _of_weight(b, g)
-    for part, result in zip(a.split(chunk), out.split(chunk), strict=True):
-        if job.kind == "down":
-            _to_small(_of_large(part, g) @ filters.mT, result, g)
-        else:
-            _to_large(_of_small(part, g) @ filters, result, g)
-    return out
+@lru_cache(4096)
+def best_tile(job: Pass) -> Tile | None:
+    """None where oneDNN's direct form is the faster."""
+    g = job.g
+    if not suits(job.dtype) or g.dense:
+        return None
+
+    def cost(tile: Tile) -> float:
+        points, tiles, channels = _sizes(g, tile)
+        each_tile = g.K * channels + MAP_COST * (g.K + channels)
+        return points * (job.batch * tiles * each_tile + MAP_COST * g.K * channels) + CALL_COST
+
+    sides = (range(1, len(POINTS) + 3 - cdiv(taps, g.stride)) for taps in (g.R, g.S))
+    best = min(itertools.product(*sides), key=cost, default=None)
+    direct = job.flops / 2 * (DIRECT_WEIGHT_COST if job.kind == "weight" else DIRECT_COST)
+    return best if best and cost(best) < direct else None

@@ -101,7 +101,7 @@ def fitted(grey: Image.Image, size: tuple[int, int], paper: int, resample: Image
     corner = (np.array([left + right, top + bottom]) - extent) / 2
     whole = np.floor(corner)
     # Unlike `resize`, `crop` may reach past the edges, and finds 0 there.
-    around = Image.fromarray(ink).crop(tuple(map(int, (*whole, *np.ceil(corner + extent + 1)))))
+    around = Image.fromarray(ink).crop((*whole.tolist(), *np.ceil(corner + extent + 1).tolist()))
     ink = np.asarray(around.resize(size, resample, (*corner - whole, *corner - whole + extent)))
     ink = np.clip((ink / max(_strength(ink), 1) - GRAIN) / (1 - GRAIN), 0, 1)
     return Image.fromarray(np.abs(paper - 255 * ink).round().astype(np.uint8))

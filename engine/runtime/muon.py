@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from ganforge.kernels import ConvBlock
-from ganforge.kernels.adam import traced
+from ganforge.kernels.launch import traced
 
 # x -> ax + bx^3 + cx^5 lifts small singular values fastest. Three rounds even out a range of about 40 to 1.
 QUINTIC, ROUNDS = (3.4445, -4.7750, 2.0315), 3
