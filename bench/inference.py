@@ -29,7 +29,7 @@ from ganforge.kernels.replay import capture
 from ganforge.nets.pair import Generator
 from ganforge.rendering import restore
 from ganforge.run import Run
-from ganforge.runtime.plan import choose_device, hardware
+from ganforge.runtime.plan import DTYPES, choose_device, hardware, native_precision
 
 EAGER, TURN_SECONDS, SEED = "PyTorch, eager", 0.1, 7  # export has seen only seeds 0 and 1
 Draw = Callable[[], np.ndarray]
@@ -61,8 +61,8 @@ def contenders(net: Generator, files: dict[str, Path], batch: int, device: torch
     noise, cuda = latents(SEED, range(batch), net.noise_shape[0]), device.type == "cuda"
     z, blocks = torch.from_numpy(noise).to(device)[:, :, None, None], net.blocks.to(device)
     found = {EAGER: in_torch(stock(blocks, torch.contiguous_format, torch.float32, False), z)}
-    for name, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16)):
-        tuned = stock(blocks, torch.channels_last, dtype, True)
+    for name in dict.fromkeys(["fp32", native_precision(device)]):
+        tuned = stock(blocks, torch.channels_last, dtype := DTYPES[name], True)
         found[f"PyTorch, tuned, {name}"] = in_torch(tuned, z.to(dtype), cuda)
     if cuda:
         fused = copy.deepcopy(blocks)

@@ -103,7 +103,7 @@ class Source:
     def remarks(self, labels: Sequence[str], skipped: dict[str, str], most: int | None = None) -> list[str]:
         """What the user should know, given the labels of the usable images and those found unusable."""
         reasons = [f"  {name}: {why}" for name, why in sorted((self.skipped | skipped).items())]
-        lines = self.notes + class_notes(labels, self.class_folders)
+        lines = self.notes + (class_notes(labels, self.class_folders) if labels else [])
         if reasons:
             more = "; `ganforge inspect` lists them all" if most and len(reasons) > most else ""
             lines += [f"Skipped files: {len(reasons):,}{more}", *reasons[:most]]

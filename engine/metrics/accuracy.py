@@ -102,7 +102,7 @@ def evaluate(
                 faces[label] = image.copy() if label == truth else np.full_like(image, 200)
     if not counts:
         raise source.nothing_usable({})
-    for line in replace(source, class_folders=set()).remarks([], {}, most=10):
+    for line in source.remarks([], {}, most=10):
         say(line)
     write_atomic(picture, png(_confusion(counts, faces)))
     truths, answers = Counter[int](), Counter[int]()

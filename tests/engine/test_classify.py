@@ -63,10 +63,11 @@ def same_state(a, b):
     torch.testing.assert_close(Run(a).load()[1], Run(b).load()[1], rtol=0, atol=0)
 
 
-def test_it_learns_from_two_labels_a_class_and_eval_counts_its_answers(learned, file, data, tmp_path):
+def test_it_learns_from_two_labels_a_class_and_eval_counts_its_answers(learned, file, data, tmp_path, capsys):
     assert sorted(Path(name).parent.name for name in Run(learned).load()[0].held) == sorted(CLASSES * 2)
     found = ganforge.eval(learned, data)
     assert (found.images, found.split, found.accuracy) == (15, "the test split", 1)
+    assert "not classes" not in capsys.readouterr().err
     wrong = shutil.copytree(data / "test", tmp_path / "wrong")
     for name in ("2-0.png", "2-1.png"):
         (wrong / "plain" / name).rename(wrong / "=1+1" / name)
