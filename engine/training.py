@@ -100,7 +100,8 @@ def resume(
             if header.finished():
                 cure = "raise --steps or add --minutes"
                 say(f"{folder.path} has used its budget, at step {header.step:,}; {cure}")
-                return ranks.shared(folder.path)
+                if generator is None:  # a user's own modules still take the trained weights
+                    return ranks.shared(folder.path)
             if header.ranks != ranks.size:  # rank 0's share of the images is what its scores are taken on
                 say(f"The number of ranks was {header.ranks}, and is now {ranks.size}; the batch stays")
                 config = config.for_ranks(header.ranks, ranks.size)

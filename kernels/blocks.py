@@ -84,19 +84,15 @@ class ConvBlock(nn.Sequential):
         """Each part is normalised alone. Differentiable to any order."""
         layers: list[Any] = list(self)
         conv, first = layers.pop(0), parts[0]
+        weights = conv.in_channels * conv.out_channels * math.prod(conv.kernel_size)
         if kernels == "torch" and not (first.is_cpu and conv.training and first.dim() == 4 and unsound(conv)):
             if conv.bias is not None and conv.bias.dtype != first.dtype and not _autocast(first):
-                conv = partial(
-                    functional_call, conv, {"bias": conv.bias.to(first.dtype)}
-                )  # it is kept in fp32
+                conv = partial(functional_call, conv, {"bias": conv.bias.to(first.dtype)})  # kept in fp32
             parts = [conv(x) for x in parts]
         elif len(layers) == 1 and getattr(layers[0], "inplace", False):
             slope = getattr(layers.pop(), "negative_slope", 0.0)
             parts = [_convolved(conv, x, kernels, twice, slope) for x in parts]
-        elif (
-            len(parts) > 1
-            and conv.in_channels * conv.out_channels * math.prod(conv.kernel_size) >= first.numel()
-        ):
+        elif len(parts) > 1 and weights >= first.numel():
             # Two copies cost less than preparing so large a filter again.
             parts = list(_convolved(conv, torch.cat(parts), kernels, twice).chunk(len(parts)))
         else:

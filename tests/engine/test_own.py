@@ -234,3 +234,14 @@ def test_a_narrow_strided_shortcut_keeps_its_gradient():
         for net, each in ((own.nets.discriminator(own.config, 0), x), (copy.deepcopy(d).double(), x.double()))
     )
     assert (found - truth).norm() < 1e-4 * truth.norm()
+
+
+@pytest.mark.parametrize("budget", [{"steps": 3}, {"minutes": 0.01}])
+def test_resuming_a_finished_run_hands_its_weights_back(budget, pictures, tmp_path):
+    run = ganforge.train(pictures, tmp_path, **budget | SETTINGS | (trained := example()))
+    before = Run(run).load()[1]
+    ganforge.resume(run, **(fresh := example()))
+    torch.testing.assert_close(Run(run).load()[1], before, rtol=0, atol=0)
+    for name, net in fresh.items():
+        torch.testing.assert_close(net.state_dict(), trained[name].state_dict())
+    assert not fresh["generator"][0].weight.equal(example()["generator"][0].weight)
