@@ -102,12 +102,13 @@ def convert(model: Translator, paths: list[Path], out: Path, format: str) -> Con
                 yield file, partial(write, raw, result.outputs[file], mark)
 
     with turn, progress.bar() as show:
-        for file, job in _in_order(jobs()):
+        for done, (file, job) in enumerate(_in_order(jobs()), 1):
             try:
                 job.result()
             except UserError as error:
                 result.skipped[file] = str(error)
                 del result.outputs[file]
-            show(len(result.outputs) / len(wanted), f"{len(result.outputs):,} of {len(wanted):,} images")
+            count = done + result.finished
+            show(count / len(wanted), f"{count:,} of {len(wanted):,} images")
     inputs.report(paths, len(result.outputs), result.skipped)
     return result

@@ -42,8 +42,8 @@ class ConvBlock(nn.Sequential):
     """Stands in for `nn.Sequential(conv, [BatchNorm2d], [ReLU | LeakyReLU | Tanh])`, with the same state.
 
     `kernels` chooses the path: "triton" is fused, and raises where it cannot run; "cpu" has the faster
-    convolutions of `cpu.py`; "torch" is the layers themselves. "auto" is "triton" in bf16 or fp16 (autocast
-    counts) on a supported GPU, "cpu" for eager training on a CPU, and otherwise "torch".
+    convolutions of `cpu.py`; "torch" is the layers themselves, unless one is `unsound`. "auto" is "triton" in
+    bf16 or fp16 (autocast counts) on a supported GPU, "cpu" for eager training on a CPU, and else "torch".
     """
 
     kernels: Kernels = "auto"
@@ -60,6 +60,8 @@ class ConvBlock(nn.Sequential):
         slope = 0.0 if isinstance(act, nn.ReLU) else getattr(act, "negative_slope", 1.0)
         if rest or not isinstance(conv, (nn.Conv2d, nn.ConvTranspose2d)) or slope < 0:
             raise ValueError("a block is a convolution, then BatchNorm2d, then ReLU, LeakyReLU or Tanh")
+        if "weight" in vars(conv):
+            raise ValueError("a block runs no hook to make its weight; use `nn.utils.parametrizations`")
         pairs = (conv.stride, conv.padding, conv.output_padding)
         plain = conv.groups == 1 and conv.dilation == (1, 1) and conv.padding_mode == "zeros"
         if not plain or any(isinstance(pair, str) or pair[0] != pair[1] for pair in pairs):
@@ -85,7 +87,8 @@ class ConvBlock(nn.Sequential):
         layers: list[Any] = list(self)
         conv, first = layers.pop(0), parts[0]
         weights = conv.in_channels * conv.out_channels * math.prod(conv.kernel_size)
-        if kernels == "torch" and not (first.is_cpu and conv.training and first.dim() == 4 and unsound(conv)):
+        at_risk = first.is_cpu and torch.is_grad_enabled() and first.dim() == 4 and unsound(conv)
+        if kernels == "torch" and not at_risk:
             if conv.bias is not None and conv.bias.dtype != first.dtype and not _autocast(first):
                 conv = partial(functional_call, conv, {"bias": conv.bias.to(first.dtype)})  # kept in fp32
             parts = [conv(x) for x in parts]

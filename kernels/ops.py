@@ -8,12 +8,12 @@ from torch import Tensor
 
 from . import cpu, passes
 from .launch import obstacle
-from .shapes import OPERANDS, Geometry, Pass, large_side
+from .shapes import OPERANDS, Geometry, Pass, Tail, large_side
 from .tail import Outputs
 
 
 def _job(kind: Any, a: Tensor, b: Tensor, geometry: list[int]) -> Pass:
-    job = Pass(kind, Geometry(*geometry), a.shape[0], a.dtype)
+    job = Pass(kind, Geometry(*geometry), a.shape[0], a.dtype, Tail())  # Dynamo cannot take the default
     if (a.shape, b.shape) != job.shapes[:2] or a.dtype != b.dtype or min(job.g.P, job.g.Q) < 1:
         raise ValueError(f"{job} takes {job.shapes[:2]} of one type, not {a.shape} and {b.shape}")
     return job

@@ -15,8 +15,8 @@ applies one in a single sweep, three times as fast as copies and dense products 
 
 import itertools
 import math
-from collections.abc import Collection
-from functools import lru_cache
+from collections.abc import Callable, Collection
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +29,7 @@ from .shapes import Geometry, Pass
 # Infinity is a point too. Opposite pairs leave zeros in the maps, and these sizes keep rounding near 1e-6.
 POINTS = (0.0, 0.625, -0.625, 1.5, -1.5)
 POINTS_AT_ONCE = 2**21  # numbers, so that they stay in the cache
+SIZES_KEPT = 8
 # Measured, in multiply-adds of a matrix product: one mapped number, a call, and a multiply-add of oneDNN's.
 MAP_COST, CALL_COST, DIRECT_COST, DIRECT_WEIGHT_COST = 40, 10**7, 0.82, 1.35
 AVX2_ALONE = torch.backends.cpu.get_cpu_capability() == "AVX2"
@@ -97,8 +98,7 @@ def _sweep(axis: Axis, places: np.ndarray, back: bool) -> Sweep:
     return Sweep(width, *map(torch.from_numpy, parts))
 
 
-@lru_cache(512)
-def _map(kind: str, g: Geometry, tile: Tile, count: int, back: bool) -> tuple[Sweep, Sweep]:
+def _sweeps(g: Geometry, kind: str, tile: Tile, count: int, back: bool) -> tuple[Sweep, Sweep]:
     """Of `count` images or filters: first down the rows, and then across. Or its transpose, in its order."""
     down, across = _axes(kind, g, tile)
     shape = (down.cells, across.cells, count, down.tiles, across.tiles, down.stride, across.stride)
@@ -107,6 +107,16 @@ def _map(kind: str, g: Geometry, tile: Tile, count: int, back: bool) -> tuple[Sw
     first = _sweep(down, lines.reshape(count, -1), back)
     second = _sweep(across, places.reshape(len(lines), -1), back)
     return (second, first) if back else (first, second)
+
+
+@lru_cache(256)
+def _of_layer(*_: int) -> Callable[[Geometry], Callable[..., tuple[Sweep, Sweep]]]:
+    """Maps can be as large as an image's activations, so a layer keeps those of its latest sizes only."""
+    return lru_cache(SIZES_KEPT)(lambda g: lru_cache(64)(partial(_sweeps, g)))
+
+
+def _map(kind: str, g: Geometry, tile: Tile, count: int, back: bool) -> tuple[Sweep, Sweep]:
+    return _of_layer(g.C, g.K, g.R, g.S, g.stride)(g)(kind, tile, count, back)
 
 
 @lru_cache(4096)
@@ -127,6 +137,11 @@ def _returned(kind: str, points: Tensor, g: Geometry, tile: Tile, count: int) ->
     return second(first(points)).view(count, *Pass(kind, g, count, points.dtype).shapes[2][1:])  # type: ignore[arg-type]
 
 
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """With `out`, autocast leaves it in fp32."""
+    return torch.bmm(a, b, out=a.new_empty(*a.shape[:2], b.shape[2]))
+
+
 def run(kinds: Collection[str], g: Geometry, tile: Tile, known: dict[str, Tensor]) -> dict[str, Tensor]:
     """Several passes share their maps. `known` names operands by their passes. Its weight is `mapped`."""
     points, tiles, channels = _sizes(g, tile)
@@ -141,12 +156,13 @@ def run(kinds: Collection[str], g: Geometry, tile: Tile, known: dict[str, Tensor
         at = {name: mapped(name, known[name][start : start + chunk], g, tile) for name in needed}
         for kind, found in parts.items():
             if kind != "weight":
-                product = at["up"] @ known["weight"].mT if kind == "down" else at["down"] @ known["weight"]
+                a, b = (at["up"], known["weight"].mT) if kind == "down" else (at["down"], known["weight"])
+                product = _product(a, b)
                 found.append(_returned(kind, product, g, tile, min(chunk, batch - start)))
             elif found:
                 found[0].baddbmm_(at["down"].mT, at["up"])
             else:
-                found.append(at["down"].mT @ at["up"])
+                found.append(_product(at["down"].mT, at["up"]))
     if "weight" in parts:
         parts["weight"] = [_returned("weight", parts["weight"][0], g, tile, g.K)]
     return {kind: torch.cat(each) if len(each) > 1 else each[0] for kind, each in parts.items()}

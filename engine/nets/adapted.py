@@ -2,9 +2,12 @@
 
 import copy
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from ganforge.kernels.cpu import unsound
 
 
 def duplicate(net: nn.Module) -> nn.Module:
@@ -13,6 +16,13 @@ def duplicate(net: nn.Module) -> nn.Module:
     return copy.deepcopy(
         net, {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and t.grad_fn}
     )
+
+
+def _planar(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A copy, since with one channel `contiguous` would leave the strides as they are."""
+    if inputs and inputs[0].is_cpu:
+        return inputs[0].clone(memory_format=torch.contiguous_format), *inputs[1:]
+    return inputs
 
 
 class Adapted(nn.Module):
@@ -25,6 +35,9 @@ class Adapted(nn.Module):
         self.net = duplicate(net).to("cpu", torch.float32)
         self.layout = torch.contiguous_format
         for module in self.net.modules():
+            if unsound(module):
+                module.to(memory_format=self.layout)  # type: ignore[call-overload]
+                module.register_forward_pre_hook(_planar)
             for name, weight in list(module.named_parameters(recurse=False)):
                 if not weight.requires_grad:  # the optimiser takes every parameter
                     delattr(module, name)

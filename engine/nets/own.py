@@ -14,7 +14,6 @@ from torch.nn.parameter import is_lazy
 from ganforge.config import Config
 from ganforge.errors import UserError, first_line
 from ganforge.kernels import fuse
-from ganforge.kernels.cpu import unsound
 from ganforge.nets.adapted import OwnDiscriminator, OwnGenerator, duplicate
 from ganforge.nets.pair import Nets
 
@@ -173,10 +172,6 @@ class Own:
             self.uncapturable = f"the {role} cannot be captured ({why})"
         fast: Any = duplicate(net)
         fast.layout = torch.channels_last
-        for layer in filter(unsound, fast.modules()):
-            layer.register_forward_pre_hook(
-                lambda _, xs: tuple(x.contiguous() if x.is_cpu else x for x in xs)
-            )
         twice = role == "discriminator" and self.config.penalty != "none"  # fused blocks have one derivative
         fast.net = fast.net if twice else fuse(fast.net)
         if why := _fails(lambda: _tried(fast, x, classes)):

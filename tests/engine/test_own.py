@@ -225,10 +225,15 @@ def test_more_classes_than_the_networks_know_are_refused(classes, tmp_path):
         ganforge.train(classes, tmp_path, steps=1, conditional=True, **nets, **SETTINGS)
 
 
-def test_a_narrow_strided_shortcut_keeps_its_gradient():
-    g = nn.Sequential(nn.ConvTranspose2d(6, 3, 32), nn.Tanh())
-    d = nn.Sequential(nn.Conv2d(3, 64, 1, 2), nn.Conv2d(64, 1, 16))
-    own, x = Own(g, d, Config(latent=6, conditional=False, penalty="r1"), {}), torch.randn(8, 3, 32, 32)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_narrow_strided_shortcut_keeps_its_gradient(channels, layout):
+    g = nn.Sequential(nn.ConvTranspose2d(6, channels, 32), nn.Tanh())
+    d = nn.Sequential(nn.Conv2d(channels, 64, 1, 2), nn.Conv2d(64, 1, 16)).to(memory_format=layout)
+    own, x = (
+        Own(g, d, Config(latent=6, conditional=False, penalty="r1"), {}),
+        torch.randn(8, channels, 32, 32),
+    )
     found, truth = (
         torch.autograd.grad(net(each).square().sum(), next(net.parameters()))[0]
         for net, each in ((own.nets.discriminator(own.config, 0), x), (copy.deepcopy(d).double(), x.double()))

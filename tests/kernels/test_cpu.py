@@ -91,8 +91,9 @@ def test_a_block_in_training_equals_its_layers(conv):
 
 @pytest.mark.parametrize("kernels", ["cpu", "torch"])
 @pytest.mark.parametrize("conv", [nn.Conv2d(3, 64, 1, 2), nn.ConvTranspose2d(64, 4, 1, 2, 0, 1)])
-def test_a_narrow_strided_shortcut_has_the_right_gradient(conv, kernels):
-    block = ConvBlock(conv)
+@pytest.mark.parametrize("training", [True, False])
+def test_a_narrow_strided_shortcut_has_the_right_gradient(conv, kernels, training):
+    block = ConvBlock(conv).train(training)
     block.kernels, x = kernels, torch.randn(8, 32, 32, conv.in_channels).permute(0, 3, 1, 2)
     found, truth = (
         torch.autograd.grad(net(each).square().sum(), [*net.parameters()])[0]
@@ -108,3 +109,20 @@ def test_groups_that_share_a_convolution_keep_their_own_statistics():
         out = block(x, groups=2)
         results.append((out, *torch.autograd.grad(out.sin().sum(), [x, *block.parameters()])))
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+def test_a_weight_that_a_hook_makes_is_refused():
+    with pytest.raises(ValueError, match="parametrizations"):
+        ConvBlock(nn.utils.spectral_norm(nn.Conv2d(3, 4, 3)))
+
+
+def test_winograd_stays_in_fp32_under_autocast_and_forgets_old_sizes(monkeypatch):
+    monkeypatch.setattr(winograd, "best_tile", lambda job: (2, 2))
+    for side in range(4, 24):
+        a, b, _ = race.example(
+            job := Pass("weight", Geometry(side, 5, 9, 7, 3, 3, 1, 1), 2, torch.float32), torch.device("cpu")
+        )
+        with torch.autocast("cpu", torch.bfloat16):
+            found = cpu.run(job, a, b)[0]
+        torch.testing.assert_close(found, passes.reference(job, a, b), rtol=1e-4, atol=1e-4)
+    assert winograd._of_layer(9, 7, 3, 3, 1).cache_info().currsize == winograd.SIZES_KEPT
