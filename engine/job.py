@@ -97,7 +97,7 @@ def learner_for(
     """And the header, with what was decided in making it. `zero` is as in `Trainer`."""
     ranks.shared(now := replace(header, seconds=time.monotonic() - zero))
     (steps_left, seconds_left), config = now.left(), header.config
-    if seconds_left is not None and seconds_left <= 0 and not (header.step and header.finished()):
+    if seconds_left is not None and seconds_left <= 0 and not header.finished():
         ranks.say("Warning: start-up has used all the time given; add more with `ganforge resume --minutes`")
     budget = f"{steps_left:,} steps" if seconds_left is None else clock(seconds_left)
     passes = config.passes(ranks.size)

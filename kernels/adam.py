@@ -33,12 +33,17 @@ def starts(weights: Sequence[Tensor]) -> list[int]:
     return [0, *itertools.accumulate(cdiv(weight.numel(), BLOCK) * BLOCK for weight in weights)]
 
 
+def _stretches(row: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
+    """Each weight's part of one row of the state, flat."""
+    return [row[at : at + weight.numel()] for at, weight in zip(starts(weights), weights, strict=False)]
+
+
 def views(row: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
-    """One row of the state, as tensors shaped like the weights."""
+    """One row of the state, as tensors shaped like the weights. The compiler mishandles `as_strided`."""
     found = []
-    for at, weight in zip(starts(weights), weights, strict=False):  # the compiler mishandles `as_strided`
+    for flat, weight in zip(_stretches(row, weights), weights, strict=True):
         order = sorted(range(weight.dim()), key=weight.stride().__getitem__, reverse=True)
-        stored = row[at : at + weight.numel()].view([weight.shape[dim] for dim in order])
+        stored = flat.view([weight.shape[dim] for dim in order])
         found.append(stored.permute([order.index(dim) for dim in range(weight.dim())]))
     return found
 
@@ -50,8 +55,7 @@ def reference(
     def stored(tensor: Tensor) -> Tensor:
         return tensor.as_strided((tensor.numel(),), (1,))
 
-    sizes = [size for weight in weights for size in (weight.numel(), -weight.numel() % BLOCK)]
-    masters, ms, vs = (list(row.split_with_sizes(sizes)[::2]) for row in state[:3])
+    masters, ms, vs = (_stretches(row, weights) for row in state[:3])
     grads = [stored(_laid_like(w, grad)).to(state.dtype) for w, grad in zip(weights, grads, strict=True)]
     if beta2 is None:
         for m, grad in zip(ms, grads, strict=True):

@@ -109,10 +109,8 @@ def convolve(
     triton: bool,
 ) -> Tensor:  # fmt: skip
     """[N, C, H, W] to [N, H, W, C], in the type of `x`."""
-    kind, geometry = (
-        "down" if output_padding is None else "up",
-        geometry_of(x, weight, stride, padding, output_padding),
-    )
+    kind = "down" if output_padding is None else "up"
+    geometry = geometry_of(x, weight, stride, padding, output_padding)
     x, weight = x.permute(0, 2, 3, 1), weight.permute(0, 2, 3, 1).to(x.dtype)
     return _Differentiable.apply(kind, x, weight, bias, geometry, triton)
 

@@ -147,9 +147,7 @@ def run(kinds: Collection[str], g: Geometry, tile: Tile, known: dict[str, Tensor
     points, tiles, channels = _sizes(g, tile)
     needed = [name for name in ("up", "down") if set(kinds) - {name}]
     batch = len(known[needed[0]])
-    at_once = max(
-        g.K, POINTS_AT_ONCE // (points * (channels + g.K))
-    )  # tiles; wide filters take more to repay
+    at_once = max(g.K, POINTS_AT_ONCE // (points * (channels + g.K)))  # tiles; wide filters need more
     chunk = cdiv(batch, max(1, round(batch * tiles / at_once)))
     parts: dict[str, list[Tensor]] = {kind: [] for kind in kinds}
     for start in range(0, batch, chunk):
@@ -157,8 +155,7 @@ def run(kinds: Collection[str], g: Geometry, tile: Tile, known: dict[str, Tensor
         for kind, found in parts.items():
             if kind != "weight":
                 a, b = (at["up"], known["weight"].mT) if kind == "down" else (at["down"], known["weight"])
-                product = _product(a, b)
-                found.append(_returned(kind, product, g, tile, min(chunk, batch - start)))
+                found.append(_returned(kind, _product(a, b), g, tile, min(chunk, batch - start)))
             elif found:
                 found[0].baddbmm_(at["down"].mT, at["up"])
             else:

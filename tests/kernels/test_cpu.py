@@ -64,6 +64,7 @@ def test_winograd_is_chosen_for_wide_fp32_layers_alone(filters, monkeypatch):
     for kind in ("down", "up", "weight"):
         a, b, _ = race.example(job := Pass(kind, wide, 64, torch.float32), torch.device("cpu"))
         found, truth = cpu.run(job, a, b)[0], passes.reference(job, a.double(), b.double())
+        assert found.shape == truth.shape and found.is_contiguous()
         assert winograd.best_tile(job) == (4, 4) and (found - truth).norm() < 1e-5 * truth.norm()
 
 

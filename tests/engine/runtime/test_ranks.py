@@ -92,7 +92,8 @@ class TestTwoNodes:
     def test_the_ranks_keep_identical_weights(self, two_nodes, name):
         run = Run(two_nodes[0] / "0" / name)
         first, second = run.rows()[-1]["weight_hashes"]
-        assert first == second and any(moment.any() for moment in run.load("last", "d.m.")[1].values())
+        state, name = run.load()[1], next(iter(run.load("last", "d.m.")[1]))
+        assert first == second and state.get(f"d.momentum.{name}", state[f"d.m.{name}"]).any()
 
     def test_only_rank_0_writes_or_speaks(self, two_nodes):
         root, _, said = two_nodes
