@@ -10,7 +10,7 @@ from ganforge.classifier import Classifier, Verdict
 from ganforge.config import Config
 from ganforge.errors import UserError
 from ganforge.export.description import PRECISIONS
-from ganforge.files import make_way, unused, write_atomic
+from ganforge.files import create, make_way, refuse_taken, unused
 from ganforge.model import Model
 from ganforge.pictures import png
 from ganforge.progress import say
@@ -135,9 +135,9 @@ def write(
     path = Path(out).expanduser() if out else _beside(model, f"text-seed{seed}", ".png")
     if path.suffix.lower() != ".png":
         raise UserError(f"write makes a PNG, so --out must end in .png, not {path.name!r}")
-    picture = page(load(model, Model, checkpoint=checkpoint, device=device), text, seed, truncation)
-    make_way(path)
-    write_atomic(path, png(picture))
+    loaded = load(model, Model, checkpoint=checkpoint, device=device)
+    refuse_taken(path)
+    create(path, png(page(loaded, text, seed, truncation)))
     return path
 
 
@@ -254,13 +254,14 @@ def export(
     folder = Run(run)
     classifying = folder.load(checkpoint, None)[0].config.task == "classify" and generator is False
     stem = ("classifier" if classifying else "generator") + f"-{precision}" * (precision != "fp32")
-    make_way(path := Path(out).expanduser() if out else unused(folder.path, stem, ".onnx"))
+    refuse_taken(path := Path(out).expanduser() if out else unused(folder.path, stem, ".onnx"))
     from ganforge.exporting import as_onnx, summary
     from ganforge.rendering import restore
 
     net, header = restore(folder, checkpoint, generator)
     made = as_onnx(net, header, precision)
-    write_atomic(path, made.data)
+    path = path if out else unused(folder.path, stem, ".onnx")  # another export may have finished meanwhile
+    create(path, made.data)
     say(summary(made, header, precision))
     return path
 

@@ -5,34 +5,65 @@ import os
 import re
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ganforge.errors import UserError
 
+TAKEN = "{} exists and will not be replaced; choose another --out"
+
+
+@contextmanager
+def _staged(path: Path, data: bytes, sync: bool) -> Iterator[Path]:
+    """Yield a hidden file beside `path` that holds `data`. An error of the system names `path`."""
+    partial = path.with_name(f".{path.name[:40]}.{os.urandom(6).hex()}.partial")
+    try:
+        with partial.open("xb") as file:
+            file.write(data)
+            if sync:
+                file.flush()
+                os.fsync(file.fileno())
+        yield partial
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
 
 def write_atomic(path: Path, data: bytes) -> None:
-    """After a kill, a power cut or a full disk, `path` holds either what it held or all of `data`."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
+    """Replace a file of a run or a cache. Whatever fails, it holds either what it held or all of `data`."""
+    with _staged(path, data, sync=True) as partial:
         partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
-def write_new(path: Path, data: bytes) -> None:
-    """For files by the thousand, which cannot each wait for the disk. A full one leaves no half file."""
-    file = path.open("xb")
+def create(path: Path, data: bytes, *, sync: bool = True) -> None:
+    """Write a new file for the user, and its folders. It appears whole, and never in another's place.
+
+    `sync=False` is for files by the thousand, which cannot each wait for the disk.
+    """
+    if not path.parent.is_dir():
+        refuse_taken(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+    with _staged(path, data, sync) as partial:
+        try:
+            _publish(partial, path)
+        except FileExistsError:
+            raise UserError(TAKEN.format(path)) from None
+
+
+def _publish(partial: Path, path: Path) -> None:
+    """A rename would replace what is there; a link and an exclusive open both fail instead."""
     try:
-        with file:
-            file.write(data)
-    except OSError:
-        path.unlink()
-        raise
+        os.link(partial, path)
+    except OSError:  # FAT, exFAT and many network drives have no links
+        path.touch(exist_ok=False)
+        try:
+            partial.replace(path)
+        except OSError:
+            path.unlink()
+            raise
 
 
 def unused(folder: Path, stem: str, suffix: str = "") -> Path:
@@ -42,8 +73,13 @@ def unused(folder: Path, stem: str, suffix: str = "") -> Path:
 
 
 def refuse_taken(*paths: Path) -> None:
+    """Refuse, before any long work, the files that `create` would refuse."""
     if taken := next(filter(os.path.lexists, paths), None):
-        raise UserError(f"{taken} exists and will not be replaced; choose another --out")
+        raise UserError(TAKEN.format(taken))
+    for parent in {path.parent for path in paths}:
+        folder = next(filter(os.path.lexists, (parent, *parent.parents)), parent)
+        if not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
+            raise UserError(f"{folder} is not a folder that can be written to; choose another --out")
 
 
 def make_way(*paths: Path) -> None:

@@ -15,7 +15,7 @@ import numpy as np
 from ganforge.data.limits import cpu_count
 from ganforge.errors import UserError
 from ganforge.export.latents import LIMIT, latents
-from ganforge.files import folder_names, make_way, refuse_taken, write_atomic, write_new
+from ganforge.files import create, folder_names, refuse_taken
 from ganforge.parsing import nearest
 from ganforge.pictures import gif, png, sheet
 
@@ -78,7 +78,7 @@ class Model:
         if grid:
             if count * self.size[0] * self.size[1] > GRID_PIXELS:
                 raise UserError(f"{count} images are too many for one sheet; lower --count or drop --grid")
-            make_way(path := out if out.suffix.lower() == ".png" else out / f"seed{seed}-grid.png")
+            refuse_taken(path := out if out.suffix.lower() == ".png" else out / f"seed{seed}-grid.png")
             yield from _write([path], sheet(np.concatenate(list(batches)))[None])
             return
         digits, labels = max(6, len(str(count - 1))), self._labels(class_name)
@@ -113,7 +113,7 @@ class Model:
             cure = "lower --count" if count > 1 else "`sample` writes stills of any size"
             raise UserError(f"{count} x {self.size[0]}x{self.size[1]} are too many pixels for a GIF; {cure}")
         labels = self._labels(class_name)(np.arange(count))
-        make_way(out)
+        refuse_taken(out)
         stops = truncation * latents(seed, range(STOPS * count), self.latent).reshape(STOPS, count, -1)
         # A quarter circle between independent latents keeps their variance; a line would dull the middle.
         path = (
@@ -121,7 +121,7 @@ class Model:
             for start, end in zip(stops, np.roll(stops, -1, 0), strict=True)
             for angle in np.linspace(0, np.pi / 2, FRAMES_A_STOP, endpoint=False)
         )
-        write_atomic(out, gif(sheet(np.concatenate(list(self.render(noise, labels)))) for noise in path))
+        create(out, gif(sheet(np.concatenate(list(self.render(noise, labels)))) for noise in path))
         return out
 
     def render(self, noise: np.ndarray, labels: np.ndarray) -> Iterator[np.ndarray]:
@@ -157,10 +157,8 @@ class Model:
 
 
 def _write(paths: list[Path], images: np.ndarray) -> list[Path]:
-    for folder in {path.parent for path in paths}:
-        folder.mkdir(parents=True, exist_ok=True)
     for path, image in zip(paths, images, strict=True):
-        write_new(path, png(image))
+        create(path, png(image), sync=False)
     return paths
 
 

@@ -53,6 +53,7 @@ class Run:
         try:
             with self.locked():
                 try:
+                    self._sweep()
                     yield
                 finally:
                     with suppress(OSError):
@@ -146,8 +147,14 @@ class Run:
         if self.metrics_file.exists():
             kept = (json.dumps(row) + "\n" for row in self.rows() if row["step"] <= step)
             write_atomic(self.metrics_file, "".join(kept).encode())
-        later = (path for drawn, path in self.grids().items() if drawn > step)
-        for path in (*later, *self.checkpoints.glob(".*.partial"), *self.samples.glob(".*.partial")):
+        for drawn, path in self.grids().items():
+            if drawn > step:
+                path.unlink()
+        self._sweep()
+
+    def _sweep(self) -> None:
+        """Remove the checkpoints and sheets that a killed run was in the middle of writing."""
+        for path in self.path.glob("*/.step-*.partial"):
             path.unlink()
 
 
