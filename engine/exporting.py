@@ -62,8 +62,7 @@ def as_onnx(net: nn.Module, header: Header, precision: str = "fp32") -> Converte
         cases = [_scenes(*shape, config.input_channels) for shape in shapes]
         return convert(AnySize(net, config), description, cases, any_size=True)
     except OnnxError as error:
-        cure = "" if precision == "fp32" else "; try a higher --precision"
-        raise UserError(f"the ONNX model failed its check and was not written: {error}{cure}") from None
+        raise UserError(f"the ONNX model failed its check and was not written: {error}") from None
 
 
 def summary(made: Converted, header: Header, precision: str) -> str:

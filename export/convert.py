@@ -12,7 +12,7 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from ganforge.export.description import Description, OnnxError
+from ganforge.export.description import Description, OnnxError, sealed
 from ganforge.export.editing import Editor
 from ganforge.export.precision import in_integers, round_weights
 from ganforge.export.session import Session
@@ -96,7 +96,7 @@ def _written(model: onnx.ModelProto, description: Description) -> bytes:
     onnx.helper.set_model_props(model, description.to_metadata())
     del model.opset_import[:]  # the quantiser lists domains that it has not used
     model.opset_import.add(domain="", version=OPSET)
-    return model.SerializeToString()
+    return sealed(model.SerializeToString())
 
 
 def _rates(models: list[bytes], batch: Batch) -> list[float]:
@@ -126,5 +126,11 @@ def check(
     mean, worst = float(every.mean()), float(every.max())
     error, how = (worst, "up to") if precision == "fp32" else (mean, f"a mean, in {precision}, of")
     if not error <= LIMITS[precision][not pixels]:
-        raise OnnxError(f"it differs from the network by {how} {error:.3g}{' grey levels' * pixels}")
+        if not torch.equal(module(*cases[0]), module(*cases[0])):
+            raise OnnxError(
+                "the network draws random noise in eval mode, so one input gives several outputs; "
+                "draw it only `if self.training`, and export with that module"
+            )
+        cure = "" if precision == "fp32" else "; try a higher --precision"
+        raise OnnxError(f"it differs from the network by {how} {error:.3g}{' grey levels' * pixels}{cure}")
     return mean, worst

@@ -1,28 +1,29 @@
 """Runs an exported file with ONNX Runtime."""
 
-import ctypes
 import io
-import sys
-from contextlib import redirect_stdout, suppress
+import os
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnxruntime
 
-from ganforge.export.description import FORMAT, OnnxError
+from ganforge.export.description import CHECKSUM, FORMAT, OnnxError, is_intact
+from ganforge.export.driver import sees_gpu
 
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 TYPES = {"tensor(float)": np.float32, "tensor(uint8)": np.uint8, "tensor(int64)": np.int64}
 NO_CUDA = "CUDA needs onnxruntime-gpu, its CUDA and cuDNN, and a GPU; use --device cpu"
+MOST_BYTES = 2**31  # protobuf's limit
+
+if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":  # it is not read by Windows' own builds, nor once started
+    onnxruntime.disable_telemetry_events()
 
 
 def has_gpu() -> bool:
     """Asks the driver: onnxruntime-gpu lists its provider on any machine, and takes seconds to load it."""
-    with suppress(OSError):
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-        return PROVIDERS["cuda"] in onnxruntime.get_available_providers() and driver.cuInit(0) == 0
-    return False
+    return PROVIDERS["cuda"] in onnxruntime.get_available_providers() and sees_gpu()
 
 
 class Session:
@@ -35,6 +36,10 @@ class Session:
         kind, _, index = (device or "cpu").partition(":")
         if kind not in PROVIDERS or not (index or "0").isdecimal():
             raise OnnxError(f"unknown device {device!r}; use cpu or cuda")
+        if isinstance(model, Path):  # ONNX Runtime itself opens only paths that are UTF-8
+            if model.stat().st_size > MOST_BYTES:
+                raise OnnxError("it is over 2 GiB, which no ONNX file is")
+            model = model.read_bytes()
         self.passed_over = ""
         if device is None and has_gpu():
             try:
@@ -46,7 +51,7 @@ class Session:
             raise OnnxError(NO_CUDA)
         self._open(model, kind, int(index or 0), threads)
 
-    def _open(self, model: Path | bytes, kind: str, index: int, threads: int) -> None:
+    def _open(self, model: bytes, kind: str, index: int, threads: int) -> None:
         options, settings = onnxruntime.SessionOptions(), dict[str, Any]()
         options.log_severity_level = 4  # failures arrive as exceptions
         options.intra_op_num_threads = threads
@@ -60,14 +65,21 @@ class Session:
             self._session = session = onnxruntime.InferenceSession(
                 model, options, [(self.provider, settings)], enable_fallback=0
             )
+            self.metadata: dict[str, str] = session.get_modelmeta().custom_metadata_map
         except Exception as error:  # ONNX Runtime's errors share no narrower base
             raise OnnxError(f"ONNX Runtime cannot open it on {kind}: {error}") from error
         if self.provider not in session.get_providers():  # it falls back to the CPU without a word
             raise OnnxError(NO_CUDA)
-        self.metadata: dict[str, str] = session.get_modelmeta().custom_metadata_map
         if self.metadata.get("ganforge_format") != str(FORMAT):
             raise OnnxError("it was not exported by ganforge, or by a newer one; export the run again")
         inputs, self._output = session.get_inputs(), session.get_outputs()[0].name
+        if any(not x.shape or isinstance(x.shape[0], int) for x in inputs):
+            raise OnnxError("its batch size has been fixed; use the file as it was exported")
+        if CHECKSUM in self.metadata and not is_intact(model, self.metadata[CHECKSUM]):
+            raise OnnxError(
+                "it was damaged or edited after its export; export the run again. "
+                f"To run a file that you changed on purpose, remove {CHECKSUM} from its metadata"
+            )
         self.inputs: dict[str, list[int]] = {x.name: x.shape[1:] for x in inputs}
         self.output_shape: list[int] = session.get_outputs()[0].shape[1:]  # both without the batch
         if kind == "cuda":  # cuDNN loads most of itself only when it is first used
@@ -78,15 +90,18 @@ class Session:
                         for x in inputs
                     )
                 )
-            except Exception as error:
+            except OnnxError as error:
                 raise OnnxError(f"it fails on CUDA ({error}); use --device cpu") from error
 
     def __call__(self, *inputs: np.ndarray) -> np.ndarray:
         """Each call has a binding of its own, so threads may share a session."""
         binding = self._session.io_binding()
         arrays = list(map(np.ascontiguousarray, inputs))  # the binding holds only their addresses
-        for name, values in zip(self.inputs, arrays, strict=True):
-            binding.bind_cpu_input(name, values)
-        binding.bind_output(self._output, *self._device)
-        self._session.run_with_iobinding(binding)
+        try:
+            for name, values in zip(self.inputs, arrays, strict=True):
+                binding.bind_cpu_input(name, values)
+            binding.bind_output(self._output, *self._device)
+            self._session.run_with_iobinding(binding)
+        except RuntimeError as error:
+            raise OnnxError(f"ONNX Runtime stopped: {error}") from error
         return binding.copy_outputs_to_cpu()[0]

@@ -3,7 +3,10 @@
 python draw.py MODEL.onnx OUT.npy [SEED [INDEX [LABEL]]]
 """
 
+import os
 import sys
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # before the import, or it reports to Microsoft
 
 import numpy as np
 import onnxruntime

@@ -68,3 +68,13 @@ def test_foreign_and_newer_files_are_refused(converted):
 def test_cuda_is_never_quietly_the_cpu(converted):
     with pytest.raises(OnnxError, match=r"(?i)cuda"):
         Session(converted[2], "cuda")
+
+
+def test_a_network_that_draws_noise_is_told_the_cure():
+    class Noisy(Net):
+        def forward(self, latent):
+            return super().forward(latent + torch.randn_like(latent))
+
+    description = Description("generate", {"latent": "normal(0, 1)"}, {"image": "0..255"}, precision="int8")
+    with pytest.raises(OnnxError, match=r"draws random noise.*if self\.training.*module$"):
+        convert(Noisy().eval(), description, [[torch.zeros(5, 4)]])
