@@ -10,6 +10,7 @@ import numpy as np
 
 from ganforge.data.pictures import MODES, Look, decode
 from ganforge.errors import UserError
+from ganforge.pictures import as_array
 
 if TYPE_CHECKING:  # the data layer is imported only to read files: every `sample` would wait for it
     from ganforge.data.sources import Source
@@ -49,7 +50,13 @@ class Classifier:
 
     def classify(self, images: np.ndarray) -> np.ndarray:
         """uint8 [N, H, W] or [N, H, W, C], fitted as in training, to probabilities: [N, len(classes)]."""
-        images = images[..., None] if (images := np.asarray(images)).ndim == 3 else images
+        images = as_array(images, "images")
+        if images.ndim == 3:
+            if images.shape[2] in MODES and (*images.shape[1:], 1) != self.look.shape:
+                raise UserError(
+                    f"{images.shape} looks like one image, [H, W, C]; give a batch, such as image[None]"
+                )
+            images = images[..., None]
         if images.dtype != np.uint8 or images.ndim != 4 or images.shape[3] not in MODES or not images.size:
             raise UserError(
                 f"expected uint8 images, [N, H, W] or [N, H, W, C], not {images.dtype} {images.shape}"

@@ -14,7 +14,7 @@ from typer import Argument, Option
 
 import ganforge
 from ganforge.errors import UserError
-from ganforge.progress import Forgiving, say
+from ganforge.progress import Forgiving, counted, say
 from ganforge.runtime.place import torchrun_place
 from ganforge.signals import stop_signals
 
@@ -47,7 +47,7 @@ Set = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any
 
 
 def _print(text: object) -> None:
-    print(text, file=Forgiving(sys.stdout))
+    print(text, file=Forgiving(sys.stdout, results=True))
 
 
 def _next(model: object, run: object = None, generator: bool = False) -> None:
@@ -75,6 +75,21 @@ def _settings(pairs: list[str] | None, known: type | None = None, **flags: Any) 
             raise UserError(f"{key} is given by both --{key} and --set; keep one")
         settings[key] = value
     return parse(known or Config, settings)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        _print(f"ganforge {version('ganforge')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, Option("--version", callback=_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -145,7 +160,7 @@ def sample(
 @app.command()
 def write(
     model: ModelPath,
-    text: Annotated[str, Argument(metavar="TEXT", help="Characters that the model has as classes.")],
+    text: Annotated[str, Argument(metavar="TEXT", help="Characters, or words, that are classes.")],
     out: Annotated[str | None, Option(metavar="FILE.png", help="[default: a new file by the model]")] = None,
     seed: Annotated[int, Option(metavar="S", help="Each seed is another hand.")] = 0,
     truncation: Truncation = 1.0,
@@ -196,11 +211,8 @@ def translate(
     done = ganforge.translate(
         model, inputs, out, format=format, white_level=white_level, checkpoint=checkpoint, device=device
     )
-    new = len(done.outputs) - done.finished
-    _print(
-        f"Wrote {new:,} image{'s' * (new != 1)} to {out}"
-        + f"; {done.finished:,} were there" * bool(done.finished)
-    )
+    there = f"; {done.finished:,} already there" if done.finished else ""
+    _print(f"Wrote {counted(len(done.outputs) - done.finished, 'image')} to {out}{there}")
 
 
 @app.command()
@@ -212,11 +224,8 @@ def classify(
 
     from ganforge.commands import verdicts
 
-    found, table = (
-        verdicts(model, inputs, checkpoint, device),
-        csv.writer(Forgiving(sys.stdout), lineterminator="\n"),
-    )
-    for number, verdict in enumerate(found):
+    table = csv.writer(Forgiving(sys.stdout, results=True), lineterminator="\n")
+    for number, verdict in enumerate(verdicts(model, inputs, checkpoint, device)):
         table.writerows([verdict._fields] * (number == 0) + [verdict.cells()])
 
 
@@ -296,7 +305,8 @@ def doctor(device: Device = None) -> None:
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # file names need not fit the terminal's encoding
+        # A file or a pipe gets UTF-8 whatever the locale. A name need not fit the terminal's encoding.
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     for stop in stop_signals():
         signal.signal(stop, lambda number, _: sys.exit(128 + number))
     # The cycle collector would spend a quarter of a short command walking over PyTorch's modules.

@@ -1,5 +1,6 @@
 """The commands, as Python functions. Each imports torch only if and when it needs it."""
 
+import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +11,7 @@ from ganforge.classifier import Classifier, Verdict
 from ganforge.config import Config
 from ganforge.errors import UserError
 from ganforge.export.description import PRECISIONS
-from ganforge.files import create, make_way, refuse_taken, unused
+from ganforge.files import create, expanded, make_way, refuse_taken, refuse_unwritable, unused
 from ganforge.model import Model
 from ganforge.pictures import png
 from ganforge.progress import say
@@ -53,7 +54,7 @@ def load(
     `kind` is the class that you expect: a type checker then knows it, and another is refused.
     A run of your own networks needs a `generator` like the one that it trained.
     """
-    path = Path(model).expanduser()
+    path = expanded(model)
     if path.is_dir():
         from ganforge.rendering import as_model, restore
 
@@ -81,12 +82,12 @@ def load(
 
 
 def _paths(inputs: Inputs) -> list[Path]:
-    return [Path(each).expanduser() for each in ([inputs] if isinstance(inputs, str | Path) else inputs)]
+    return [expanded(each) for each in ([inputs] if isinstance(inputs, str | Path) else inputs)]
 
 
 def _beside(model: str | Path, stem: str, suffix: str = "") -> Path:
     """A new name for something made from a model: in a run's `samples/`, or beside a file or folder."""
-    path = Path(model).expanduser()
+    path = expanded(model)
     if Run(path).saved():
         return unused(Run(path).samples, stem, suffix)
     path = path.resolve() if path.name in ("", "..") else path
@@ -132,7 +133,7 @@ def write(
     device: str | None = None,
 ) -> Path:
     """Write `text` as a PNG file, one class a character. Each seed is another hand."""
-    path = Path(out).expanduser() if out else _beside(model, f"text-seed{seed}", ".png")
+    path = expanded(out) if out else _beside(model, f"text-seed{seed}", ".png")
     if path.suffix.lower() != ".png":
         raise UserError(f"write makes a PNG, so --out must end in .png, not {path.name!r}")
     loaded = load(model, Model, checkpoint=checkpoint, device=device)
@@ -176,8 +177,9 @@ def translate(
     if white_level is not None:
         level = Config().updated({"white_level": white_level}).white_level
         loaded = replace(loaded, fitting=loaded.fitting | {"white_level": level})
+    refuse_unwritable(out := expanded(out))
     say(f"Running step {loaded.step:,} with {loaded.backend}")
-    return convert(loaded, _paths(inputs), Path(out).expanduser(), format)
+    return convert(loaded, _paths(inputs), out, format)
 
 
 colorize = translate  # the model knows which it does
@@ -218,7 +220,7 @@ def eval(
     """
     from ganforge.metrics import accuracy, paired, sets
 
-    path = Path(model).expanduser()
+    path = expanded(model)
     is_run = Run(path).checkpoints.is_dir()
     if path.is_dir() and not is_run and checkpoint != "best":
         raise UserError(f"{path} is a folder of images; --checkpoint chooses among those of a run folder")
@@ -226,8 +228,8 @@ def eval(
     header = Run(path).load(checkpoint, None)[0] if is_run else None
     base = header.config if header else recipe_files.read(DEFAULT_RECIPE)["cpu"]
     stem = {Translator: "outputs", Classifier: "confusion"}.get(type(subject), "nearest")
-    picture = Path(out).expanduser() if out else _beside(model, stem, ".png")
-    real = Path(data).expanduser().resolve() if isinstance(data, str | Path) else None
+    picture = expanded(out) if out else _beside(model, stem, ".png")
+    real = Path(os.path.realpath(expanded(data))) if isinstance(data, str | Path) else None
     if not (out or is_run) and real and picture.resolve().is_relative_to(real):
         picture = _beside(real, stem, ".png")  # inside, it would become a training image
     make_way(picture)
@@ -254,7 +256,7 @@ def export(
     folder = Run(run)
     classifying = folder.load(checkpoint, None)[0].config.task == "classify" and generator is False
     stem = ("classifier" if classifying else "generator") + f"-{precision}" * (precision != "fp32")
-    refuse_taken(path := Path(out).expanduser() if out else unused(folder.path, stem, ".onnx"))
+    refuse_taken(path := expanded(out) if out else unused(folder.path, stem, ".onnx"))
     from ganforge.exporting import as_onnx, summary
     from ganforge.rendering import restore
 
@@ -271,7 +273,7 @@ def inspect(data: Any, out: str | Path | None = None, **settings: Any) -> "Repor
     from ganforge.data.inspection import inspect as inspect_data
 
     config = recipe_files.read(DEFAULT_RECIPE)["cpu"].updated(settings)
-    return inspect_data(readable(data), config, Path(out).expanduser() if out else None, say)
+    return inspect_data(readable(data), config, expanded(out) if out else None, say)
 
 
 def recipes(name: str | Path | None = None) -> dict[str, str] | str:

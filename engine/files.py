@@ -14,6 +14,11 @@ from ganforge.errors import UserError
 TAKEN = "{} exists and will not be replaced; choose another --out"
 
 
+def expanded(path: str | Path) -> Path:
+    """Return a typed path with its `~` expanded. `Path.expanduser` raises on a name such as `~old`."""
+    return Path(os.path.expanduser(path))
+
+
 @contextmanager
 def _staged(path: Path, data: bytes, sync: bool) -> Iterator[Path]:
     """Yield a hidden file beside `path` that holds `data`. An error of the system names `path`."""
@@ -44,7 +49,7 @@ def create(path: Path, data: bytes, *, sync: bool = True) -> None:
     `sync=False` is for files by the thousand, which cannot each wait for the disk.
     """
     if not path.parent.is_dir():
-        refuse_taken(path)
+        refuse_unwritable(path.parent)
         path.parent.mkdir(parents=True, exist_ok=True)
     with _staged(path, data, sync) as partial:
         try:
@@ -76,10 +81,15 @@ def refuse_taken(*paths: Path) -> None:
     """Refuse, before any long work, the files that `create` would refuse."""
     if taken := next(filter(os.path.lexists, paths), None):
         raise UserError(TAKEN.format(taken))
-    for parent in {path.parent for path in paths}:
-        folder = next(filter(os.path.lexists, (parent, *parent.parents)), parent)
-        if not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
-            raise UserError(f"{folder} is not a folder that can be written to; choose another --out")
+    for folder in {path.parent for path in paths}:
+        refuse_unwritable(folder)
+
+
+def refuse_unwritable(folder: Path) -> None:
+    """Refuse a folder that can be neither made nor written to, such as a looping link or one below a file."""
+    there = next(filter(os.path.lexists, (folder, *folder.parents)), folder)
+    if not (os.path.isdir(there) and os.access(there, os.W_OK)):
+        raise UserError(f"{there} is not a folder that can be written to; choose another --out")
 
 
 def make_way(*paths: Path) -> None:

@@ -15,9 +15,9 @@ import numpy as np
 from ganforge.data.limits import cpu_count
 from ganforge.errors import UserError
 from ganforge.export.latents import LIMIT, latents
-from ganforge.files import create, folder_names, refuse_taken
+from ganforge.files import create, expanded, folder_names, refuse_taken
 from ganforge.parsing import nearest
-from ganforge.pictures import gif, png, sheet
+from ganforge.pictures import as_array, gif, png, sheet
 
 BATCH_PIXELS = 64 * 64 * 64  # bounds the memory of one forward pass
 GRID_PIXELS = 8192 * 8192
@@ -40,12 +40,17 @@ class Model:
 
     def draw(self, latents: np.ndarray, labels: np.ndarray | None = None) -> np.ndarray:
         """Latents [N, latent], and labels [N] if the model has classes, to uint8 [N, H, W, C]."""
+        latents = as_array(latents, "latents", np.float32)
+        if latents.shape[1:] != (self.latent,) or not latents.size:
+            raise UserError(f"this model takes latents of shape [N, {self.latent}], not {[*latents.shape]}")
+        if not np.isfinite(latents).all():
+            raise UserError("the latents must be finite numbers")
         if not self.classes:
-            return self._forward(np.asarray(latents, np.float32))
-        given = np.asarray(labels)
+            return self._forward(latents)
+        given = as_array([] if labels is None else labels, "labels")
         if given.shape != (len(latents),) or not np.isin(given, range(len(self.classes))).all():
             raise UserError(f"this model needs a label from 0 to {len(self.classes) - 1} for each latent")
-        return self._forward(np.asarray(latents, np.float32), given.astype(np.int64))
+        return self._forward(latents, given.astype(np.int64))
 
     def sample(
         self, count: int = 16, *, seed: int = 0, class_name: str | None = None, truncation: float = 1.0
@@ -74,10 +79,10 @@ class Model:
         count *= len(self.classes) if by_class and class_name is None else 1
         if count > MOST_FILES:
             raise UserError(f"{count:,} files are over the limit of {MOST_FILES:,}; use several seeds")
-        batches, out = self._series(count, seed, class_name, truncation), Path(out).expanduser()
+        batches, out = self._series(count, seed, class_name, truncation), expanded(out)
         if grid:
             if count * self.size[0] * self.size[1] > GRID_PIXELS:
-                raise UserError(f"{count} images are too many for one sheet; lower --count or drop --grid")
+                raise UserError(f"{count:,} images are too many for one sheet; lower --count or drop --grid")
             refuse_taken(path := out if out.suffix.lower() == ".png" else out / f"seed{seed}-grid.png")
             yield from _write([path], sheet(np.concatenate(list(batches)))[None])
             return
@@ -107,7 +112,7 @@ class Model:
         """Write a looping GIF of `count` tiles. Tile i visits images i, i + count, ... of the seed."""
         count = min(4, max(1, 512 // max(self.size))) ** 2 if count is None else count
         check_draw(count, seed, truncation)
-        if (out := Path(out).expanduser()).suffix.lower() != ".gif":
+        if (out := expanded(out)).suffix.lower() != ".gif":
             raise UserError(f"interpolate writes a GIF, so --out must end in .gif, not {out.name!r}")
         if count * self.size[0] * self.size[1] * STOPS * FRAMES_A_STOP > FILM_PIXELS:
             cure = "lower --count" if count > 1 else "`sample` writes stills of any size"

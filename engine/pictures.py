@@ -6,11 +6,22 @@ import zlib
 from collections.abc import Iterable
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 from PIL import Image
+
+from ganforge.errors import UserError
 
 GAP = 2
 LUMA = (0.299, 0.587, 0.114)  # BT.601's, as Pillow makes grey
 FRAME_MILLISECONDS = 50
+
+
+def as_array(values: ArrayLike, what: str, dtype: DTypeLike | None = None) -> np.ndarray:
+    """Return a caller's array or nested lists as an array. `what` names them in a refusal."""
+    try:
+        return np.asarray(values, dtype)
+    except (TypeError, ValueError) as error:
+        raise UserError(f"the {what} must be numbers, all of one shape: {error}") from None
 
 
 def sheet(images: np.ndarray, together: int = 1) -> np.ndarray:

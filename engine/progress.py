@@ -1,5 +1,6 @@
 """Messages and the progress bar. Losing the terminal or the pipe that they go to stops nothing."""
 
+import errno
 import os
 import sys
 import time
@@ -8,12 +9,19 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TextIO
 
+from ganforge.errors import UserError
+
+CLOSED_PIPE = (errno.EPIPE, errno.EINVAL)  # Windows gives the second
+
 
 class Forgiving:
-    """A text stream that, once it breaks, discards what it is given."""
+    """A text stream that, once it breaks, discards what it is given.
 
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
+    One that carries `results` raises first, unless its reader has only left, as `head` does.
+    """
+
+    def __init__(self, stream: TextIO, results: bool = False) -> None:
+        self._stream, self._results = stream, results
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
@@ -22,16 +30,24 @@ class Forgiving:
         try:
             self._stream.write(text)
             self._stream.flush()
-        except OSError:
+        except OSError as error:
             with suppress(OSError), open(os.devnull, "w") as nowhere:
                 os.dup2(nowhere.fileno(), self._stream.fileno())
+            if self._results and error.errno not in CLOSED_PIPE:
+                raise UserError(f"cannot write the results to stdout: {error.strerror}") from None
 
     def flush(self) -> None:
         self.write("")
 
 
 def say(text: str) -> None:
-    print(text, file=Forgiving(sys.stderr))
+    """Bytes of a name that are not UTF-8 are escaped, since a notebook's stream would refuse them."""
+    print(text.encode(errors="backslashreplace").decode(), file=Forgiving(sys.stderr))
+
+
+def counted(number: int, noun: str, plural: str = "") -> str:
+    """Return such words as "1 image" and "2,000 images"."""
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
 def clock(seconds: float) -> str:

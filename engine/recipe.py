@@ -11,6 +11,7 @@ from typing import Any
 from ganforge.config import Config
 from ganforge.data.settings import DataSettings
 from ganforge.errors import UserError
+from ganforge.files import expanded
 from ganforge.parsing import nearest
 
 DEVICES = ("cpu", "cuda")
@@ -26,14 +27,14 @@ def text_of(recipe: str | Path) -> str:
     known = built_in()
     if recipe in known:
         return known[str(recipe)]
-    path = Path(recipe).expanduser()
+    path = expanded(recipe)
     if not path.exists():
         raise UserError(
             f"{recipe} is neither a recipe nor a file; the nearest recipe is {nearest(path.name, known)} "
             "(`ganforge recipes` lists them)"
         )
-    try:
-        return path.read_text("utf-8-sig")
+    try:  # a run's own settings may hold the name of a folder that is not UTF-8
+        return path.read_text("utf-8-sig", "surrogateescape" if path.name == "config.toml" else "strict")
     except (OSError, UnicodeDecodeError) as error:
         raise UserError(f"cannot read {recipe}: {error}; a recipe is a TOML file saved as UTF-8") from None
 

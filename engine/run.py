@@ -13,7 +13,7 @@ from ganforge import checkpoint
 from ganforge.checkpoint import Header
 from ganforge.config import Config
 from ganforge.errors import UserError
-from ganforge.files import write_atomic
+from ganforge.files import expanded, refuse_unwritable, write_atomic
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 class Run:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
+        self.path = expanded(path)
         self.config_file = self.path / "config.toml"
         self.metrics_file = self.path / "metrics.jsonl"
         self.report_file = self.path / "report.html"
@@ -48,6 +48,7 @@ class Run:
             raise UserError(f"{self.path} already holds a run; `ganforge resume` it, or choose another --out")
         if self.path.is_file() or self._in_use():
             raise UserError(f"{self.path} exists and is not an empty folder; choose another --out")
+        refuse_unwritable(self.path)
         made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         self.path.mkdir(parents=True, exist_ok=True)
         try:
@@ -123,7 +124,7 @@ class Run:
                 self._file(step).unlink()
 
     def write_config(self, config: Config) -> None:
-        write_atomic(self.config_file, config.to_toml().encode())
+        write_atomic(self.config_file, config.to_toml().encode(errors="surrogateescape"))
 
     def log(self, row: dict[str, Any]) -> None:
         with self.metrics_file.open("a", encoding="utf-8") as file:

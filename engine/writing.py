@@ -1,5 +1,6 @@
 """`write`: text as a picture, from a model whose classes are characters."""
 
+import re
 import unicodedata
 from collections import Counter
 
@@ -18,16 +19,32 @@ MARKS = dict.fromkeys(",.\u3001\u3002\uff0c\uff0e", (2, 0)) | dict.fromkeys(
 )
 
 
-def _characters(text: str, classes: tuple[str, ...]) -> list[list[str]]:
-    """Each line's characters as the model names them. A full-width comma may be known only as a plain one."""
-    known = set(classes)
+def _cells(text: str, classes: tuple[str, ...]) -> list[list[str]]:
+    """Return each line's classes and spaces. A word that is a class's whole name is one cell."""
+    known, lengths = set(classes), {len(name) for name in classes} - {1}
 
     def named(character: str) -> str:
+        """A full-width comma may be known only as a plain one. Format characters are invisible."""
+        if unicodedata.category(character) == "Cf":
+            return ""
         plain = unicodedata.normalize("NFKC", character)
         return plain if character not in known and plain in known else character
 
+    def cells(word: str) -> list[str]:
+        if word in known:
+            return [word]
+        characters = list(filter(None, map(named, word)))
+        if (word := "".join(characters)) in known:
+            return [word]
+        parts = (word[start : start + length] for length in lengths for start in range(len(word)))
+        if part := next((part for part in parts if len(part) > 1 and part in known), None):
+            raise UserError(
+                f"{word[:40]!r} is not a class, but holds the class {part!r}; put spaces between the classes"
+            )
+        return characters
+
     lines = [
-        [named(each) for each in line if unicodedata.category(each) != "Cf"]  # those are invisible
+        [cell for word in re.findall(r"\s|\S+", line) for cell in cells(word)]
         for line in unicodedata.normalize("NFC", text).strip("\r\n").splitlines()
     ]
     used = list(dict.fromkeys(each for line in lines for each in line if not each.isspace()))
@@ -46,7 +63,7 @@ def page(model: Model, text: str, seed: int = 0, truncation: float = 1.0) -> np.
     check_draw(1, seed, truncation)
     if not model.classes:
         raise UserError("this model has no classes; train one on a folder a character, with --recipe glyphs")
-    lines, (width, height) = _characters(text, model.classes), model.size
+    lines, (width, height) = _cells(text, model.classes), model.size
     columns = max(map(len, lines))
     if len(lines) * columns * width * height > GRID_PIXELS:
         raise UserError(

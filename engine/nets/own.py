@@ -16,6 +16,7 @@ from ganforge.errors import UserError, first_line
 from ganforge.kernels import fuse
 from ganforge.nets.adapted import OwnDiscriminator, OwnGenerator, duplicate
 from ganforge.nets.pair import Nets
+from ganforge.progress import counted
 
 NOT_OWN = ("network", "width", "doublings", "smooth", "d_norm", "aid")  # settings that shape built-in ones
 PROBE = 3  # images in a trial call
@@ -180,7 +181,9 @@ class Own:
 
     def check_classes(self, classes: int) -> None:
         for role, (net, x) in self._trials.items() if classes else ():
-            with _blamed(f"the data has {classes:,} classes, but the {role} fails on the last"):
+            with _blamed(
+                f"the data has {counted(classes, 'class', 'classes')}, but the {role} fails on the last"
+            ):
                 _tried(net, x, classes)
 
     def receive(self, *states: Mapping[str, Tensor]) -> None:

@@ -1,28 +1,33 @@
-"""`report.html`: one file with no outside references, made from the run folder alone."""
+"""`report.html`: one file with no outside references or paths, made from the run folder alone."""
 
 import base64
 import io
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import asdict
 from functools import lru_cache
 from html import escape
 from importlib.resources import files
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from string import Template
+from typing import Any
 
 from PIL import Image
 
 from ganforge.checkpoint import Header
+from ganforge.config import Config
 from ganforge.files import write_atomic
 from ganforge.pictures import opaque
-from ganforge.progress import clock
+from ganforge.progress import clock, counted
 from ganforge.report.charts import Series, chart
 from ganforge.run import Run
 from ganforge.runtime.plan import Plan
 
 FRAMES = 24  # grids on the slider
 FRAME_SIDE = 1024
+# The plan quotes libraries' errors. A path in one may hold spaces, so the rest of the line goes with it.
+PATH_ONWARDS = re.compile(r"(?<!\w)([A-Za-z]:|~)?[\\/]\S.*", re.DOTALL)
 
 
 @lru_cache(2 * FRAMES)
@@ -45,11 +50,17 @@ def _frames(grids: dict[int, Path], best: int) -> list[str]:
     return frames
 
 
-def _charts(rows: list[dict[str, float]], best: int, classifying: bool) -> str:
-    def of(key: str, value: Callable[[dict[str, float]], float] | None = None) -> Series:
-        return [(row["step"], value(row) if value else row[key]) for row in rows if key in row]
+def _drawable(values: list[Any]) -> bool:
+    return all(isinstance(value, int | float) and abs(value) < 1e100 for value in values)
 
-    d_score = of("d_real", lambda row: (row["d_real"] + 1 - row["d_fake"]) / 2)
+
+def _charts(rows: list[dict[str, Any]], best: int, classifying: bool) -> str:
+    def of(*keys: str, value: Callable[..., float] = float) -> Series:
+        """Rows that lack a key, or hold no finite number under it, are left out."""
+        found: Iterable[list[Any]] = ([row.get(key) for key in ("step", *keys)] for row in rows)
+        return [(step, value(*values)) for step, *values in filter(_drawable, found)]
+
+    d_score = of("d_real", "d_fake", value=lambda real, fake: (real + 1 - fake) / 2)
     quality = "Distance from the data: lower is better. Variety: 1 is the data's, and near 0 is collapse."
     if classifying:
         quality = "Distance is the error on labelled images. Variety is the share of the classes in use."
@@ -67,22 +78,21 @@ def _charts(rows: list[dict[str, float]], best: int, classifying: bool) -> str:
 def write(run: Run, header: Header, best: int, state: str, alert: str | None = None) -> None:
     """`state` is Training, Stopped or Finished. Every text from the user is escaped here."""
     about = {"data": header.data or "arrays", "recipe": header.recipe, "training images": f"{header.count:,}"}
-    about |= {"classes learned": ", ".join(header.classes)} if header.classes else {}
-    about |= {"grids": "held-out input, target, output"} if header.config.paired else {}
-    about |= {"grids": "by class: a labelled image, then guesses"} if header.config.task == "classify" else {}
-    settings = about | {
-        key: value for key, value in asdict(header.config).items() if value not in (None, (), "")
-    }
+    facts = about | {"classes learned": header.classes} | asdict(header.config)
+    settings = {key: value for key, value in facts.items() if value not in (None, (), "")}
+    plan = (PATH_ONWARDS.sub("...", line) for line in Plan.from_json(header.plan or "").describe())
+    seen = counted(header.step * header.config.batch, "image")
     frames = _frames(run.grids(), best)
     page = Template(files("ganforge.report").joinpath("page.html").read_text("utf-8")).substitute(
         name=escape(run.path.resolve().name),
-        status=f"{state} at step {header.step:,}, after {header.step * header.config.batch:,} images and "
-        f"{clock(header.seconds)}. The best checkpoint is step {best:,}.",
+        status=f"{state} at step {header.step:,}, after {seen} and {clock(header.seconds)}. "
+        f"The best checkpoint is step {best:,}.",
         alert=f'<p class="alert">{escape(alert)}</p>' if alert else "",
         frames="".join(frames),
+        grids=_about_grids(header.config),
         newest=len(frames) - 1,
         charts=_charts(run.rows(), best, header.config.task == "classify"),
-        plan="".join(f"<li>{escape(line)}</li>" for line in Plan.from_json(header.plan or "").describe()),
+        plan="".join(f"<li>{escape(line)}</li>" for line in plan),
         settings="".join(f"<div><dt>{k}</dt><dd>{escape(_text(v))}</dd></div>" for k, v in settings.items()),
         live=str(state == "Training").lower(),
     )
@@ -90,4 +100,12 @@ def write(run: Run, header: Header, best: int, state: str, alert: str | None = N
 
 
 def _text(value: object) -> str:
-    return ", ".join(map(str, value)) if isinstance(value, tuple) else str(value)
+    """Return a setting as text. Of a path, from any platform, only the last name is shown."""
+    return ", ".join(map(str, value)) if isinstance(value, tuple) else PureWindowsPath(str(value)).name
+
+
+def _about_grids(config: Config) -> str:
+    if config.task == "generate":
+        return "The first images of seed 0."
+    layout = "held-out input, target, output" if config.paired else "by class, a labelled image, then guesses"
+    return f"<b>This page shows images from the training data</b>: {layout}."

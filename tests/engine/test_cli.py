@@ -1,15 +1,20 @@
+import io
 import json
 import os
 import signal
 import subprocess
 import sys
 import time
+import tomllib
+from contextlib import redirect_stdout
+from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
 import ganforge
+from ganforge.classifier import Verdict
 from ganforge.cli import main
 from ganforge.run import Run
 from ganforge.signals import stop_signals
@@ -178,3 +183,45 @@ def test_fine_tune_interpolate_and_eval(cli, flags, pictures, trained, small_din
     assert f"Frechet distance  {found['frechet']:.1f}" in cli(*judging)[1]
     status, _, err = cli("sample", run, "--class", "cats")
     assert status == 2 and "has no classes" in err
+
+
+def test_version_is_the_packages(cli):
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert cli("--version") == (0, f"ganforge {project['version']}\n", "")
+
+
+@pytest.fixture
+def one_verdict(monkeypatch):
+    monkeypatch.setattr("ganforge.commands.verdicts", lambda *_: [Verdict(Path("é.png"), "九", 1)])
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+@pytest.mark.parametrize("command", ["classify MODEL INPUT", "recipes", "recipes dcgan", "--version"])
+def test_results_lost_to_a_full_disk_are_an_error_and_to_a_closed_pipe_none(cli, command, one_verdict):
+    reader, writer = os.pipe()
+    os.close(reader)
+    lost = "Error: cannot write the results to stdout: No space left on device\n"
+    for target, expected in (("/dev/full", (2, "", lost)), (writer, (0, "", ""))):
+        with open(target, "w") as stdout, redirect_stdout(stdout):
+            assert cli(*command.split()) == expected
+
+
+def test_results_are_utf8_in_any_locale(cli, one_verdict):
+    with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "cp1252", newline="")) as stdout:
+        assert cli("classify", "MODEL", "INPUT")[0] == 0
+    assert stdout.buffer.getvalue().decode() == "path,label,confidence\né.png,九,1.0000\n"
+
+
+@pytest.mark.parametrize(("given", "found"), [({}, "1"), ({"ORT_DISABLE_TELEMETRY": "0"}, "0")])
+def test_telemetry_is_off_before_onnx_runtime_is_imported_unless_the_user_chose(given, found):
+    """The import is stopped, so that the runtime never starts with it on."""
+    script = """import os, sys
+class Watch:
+    def find_spec(self, name, *_):
+        if name == "onnxruntime":
+            sys.exit(print(os.environ.get("ORT_DISABLE_TELEMETRY")))
+sys.meta_path.insert(0, Watch())
+import ganforge.export.session
+"""
+    env = {key: value for key, value in os.environ.items() if key != "ORT_DISABLE_TELEMETRY"} | given
+    assert subprocess.check_output([sys.executable, "-c", script], env=env, text=True).strip() == found

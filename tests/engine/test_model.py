@@ -8,6 +8,7 @@ from PIL import Image, ImageSequence
 import ganforge
 from ganforge import UserError
 from ganforge.commands import sampled
+from ganforge.export.convert import Converted
 from ganforge.export.latents import latents
 from ganforge.rendering import true_fp32
 
@@ -139,3 +140,60 @@ def test_load_refuses_another_kind_and_export_another_precision(exported, traine
         ganforge.load(exported, ganforge.Classifier)
     with pytest.raises(UserError, match="one of fp32, fp16, int8, not 'bf16'"):
         ganforge.export(trained, precision="bf16")
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [
+        (np.zeros((2, 7)), r"shape \[N, 6\], not \[2, 7\]"),
+        (np.zeros(6), r"not \[6\]"),
+        (np.zeros((0, 6)), r"not \[0, 6\]"),
+        ([[0] * 6, [0] * 5], "all of one shape"),
+        ("noise", "must be numbers"),
+        (np.full((1, 6), np.nan), "finite"),
+    ],
+)
+def test_wrong_latents_are_refused(trained, exported, wrong, message):
+    for model in (trained, exported):
+        with pytest.raises(UserError, match=message):
+            ganforge.load(model).draw(wrong)
+
+
+def test_a_file_that_appears_during_an_export_stays(trained_copy, exported, monkeypatch):
+    def meanwhile(*_):
+        rival.write_text("the other export")
+        return Converted(exported.read_bytes(), 0, 0, 1, 1)
+
+    monkeypatch.setattr("ganforge.exporting.as_onnx", meanwhile)
+    rival = trained_copy / "generator.onnx"
+    assert ganforge.export(trained_copy).name == "generator-2.onnx"
+    rival = trained_copy / "chosen.onnx"
+    with pytest.raises(UserError, match="will not be replaced"):
+        ganforge.export(trained_copy, rival)
+    assert rival.read_text() == (trained_copy / "generator.onnx").read_text() == "the other export"
+
+
+@pytest.mark.parametrize("inside", ["", "deeper"])
+def test_a_looping_link_is_refused_as_any_out(inside, trained, colouriser, pictures, tiny, tmp_path):
+    (loop := tmp_path / "loop.png").symlink_to("loop.png")
+    out = loop / inside
+    for command in (
+        lambda: ganforge.train(pictures, out, steps=0, **tiny),
+        lambda: ganforge.sample(trained, 2, out),
+        lambda: ganforge.sample(trained, 2, out, grid=True),
+        lambda: ganforge.interpolate(trained, out / "film.gif"),
+        lambda: ganforge.write(trained, "a", out / "text.png"),
+        lambda: ganforge.colorize(colouriser, pictures, out),
+        lambda: ganforge.export(trained, out),
+        lambda: ganforge.eval(trained, pictures, out),
+        lambda: ganforge.inspect(pictures, out),
+    ):
+        with pytest.raises(UserError, match=r"loop\.png"):
+            command()
+    assert list(tmp_path.iterdir()) == [loop]
+
+
+def test_a_name_may_start_with_a_tilde(exported, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ganforge.sample(exported, 1, "~no such user")
+    assert (tmp_path / "~no such user/seed0-000000.png").exists()

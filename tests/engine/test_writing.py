@@ -11,6 +11,7 @@ import ganforge
 from ganforge import UserError
 from ganforge.cli import app
 from ganforge.files import folder_names
+from ganforge.writing import page
 
 CHARACTERS = "永三千/.,"
 
@@ -108,3 +109,21 @@ def test_eval_fits_the_real_images_alike_for_a_run_and_its_file(run, file, data,
     ]
     cropped = ganforge.eval(file, data, tmp_path / "2.png", count=10, features=str(small_dino), fit="crop")
     assert found[0] == found[1] != cropped.sharpness["smd"]["real"]
+
+
+def test_a_word_that_is_a_class_is_one_cell():
+    def levels(_, labels):
+        glyphs = np.full((len(labels), 2, 2, 1), 255, np.uint8)
+        glyphs[:, 1, 0, 0] = 255 - labels
+        return glyphs
+
+    model = ganforge.Model(levels, 4, (2, 2), 1, 0, "numpy", (*map(str, range(100)), "x"))
+
+    def written(text):
+        return (255 - page(model, text)[1::2, ::2, 0]).tolist()
+
+    assert written("10 25") == written("\ufeff\uff11\uff10\u300025\r\n") == [[10, 0, 25]]
+    assert written("7x3\n99") == [[7, 100, 3], [99, 0, 0]]
+    for text in ("1025", "x10", "10,25"):
+        with pytest.raises(UserError, match="holds the class '10'; put spaces between"):
+            written(text)

@@ -1,4 +1,6 @@
+import re
 import shutil
+from dataclasses import replace
 
 import pytest
 
@@ -6,6 +8,7 @@ import ganforge
 from ganforge.report import page as report
 from ganforge.report.charts import chart
 from ganforge.run import Run
+from ganforge.runtime.plan import Plan
 
 MARKUP = "<img src=x onerror=alert(1)> $name 花"
 
@@ -56,3 +59,38 @@ def test_tensorboard_gets_the_rows_and_grids(pictures, tiny, tmp_path):
     rows = {row["step"]: row["distance"] for row in Run(run).rows() if "distance" in row}
     assert {event.step: event.value for event in logged.Scalars("distance")} == pytest.approx(rows)
     assert [event.step for event in logged.Images("samples")][-2:] == list(rows) == [2, 4]
+
+
+def test_the_page_holds_no_path(trained_copy):
+    run = Run(trained_copy)
+    header = run.load("last", None)[0]
+    paths = {
+        key: f"/home/secret one/secret/{key}-name" for key in ("unlabeled", "cache_dir", "encoder", "aid")
+    }
+    notes = [
+        f"without compiling: no file {path}" for path in ("'/home/a secret/cc'", r"C:\secret\cl", "~/secret")
+    ]
+    plan = replace(Plan.from_json(header.plan), notes=tuple(notes)).to_json()
+    header = replace(header, config=replace(header.config, **paths), plan=plan)
+    report.write(run, replace(header, data=r"C:\secret\photos", recipe="../secret/mine.toml"), 20, "Finished")
+    text = re.sub('"data:[^"]*"', "", run.report_file.read_text("utf-8"))
+    assert "secret" not in text and text.count("without compiling: no file") == 3
+    assert all(f"<dd>{name}</dd>" in text for name in ("photos", "mine.toml", "aid-name", "0.08"))
+
+
+def test_the_page_says_when_it_shows_training_images(trained, colouriser, pictures):
+    drawn, paired = ((run / "report.html").read_text("utf-8") for run in (trained, colouriser))
+    assert "shows images from the training data" in paired and "training data" not in drawn
+    assert str(pictures.parent) not in drawn + paired
+
+
+def test_rows_with_missing_or_odd_values_are_left_out_of_the_charts(trained_copy):
+    run = Run(trained_copy)
+    row = run.rows()[-1]
+    for key in row:
+        run.log({other: value for other, value in row.items() if other != key})
+        for odd in (None, "x", [1], float("nan"), float("inf")):
+            run.log(row | {key: odd})
+    ganforge.resume(run.path, steps=21)
+    text = run.report_file.read_text("utf-8")
+    assert "Finished at step 21" in text and text.count("<svg") == 4
