@@ -9,12 +9,17 @@ AnyScore = Score | PairScore | ClassScore
 # The score levels off and wanders long before the pictures stop improving, but a collapse multiplies it.
 # So the best is the latest that is not clearly worse than the lowest: by a factor, and by an amount.
 FACTOR, AMOUNT = 2.0, 0.1
+# A generator's contrast wanders too, and where the data has little, too much of it can triple the distance
+# while the pictures improve. That raises their variety, which a collapse lowers, so it gets a wider margin.
+VARIED, VARIED_FACTOR, VARIED_AMOUNT = 0.5, 4.0, 1.0
 PAIR_FACTOR = 1.03  # the error on held-out pairs is steady, and creeps up as the rest are learned by heart
 SAMENESS = 0.2  # of the data's variety
 
 
 def _collapsed(score: AnyScore, lowest: float) -> bool:
-    return not score.distance <= max(FACTOR * lowest, lowest + AMOUNT)
+    varied = isinstance(score, Score) and score.variety >= VARIED
+    factor, amount = (VARIED_FACTOR, VARIED_AMOUNT) if varied else (FACTOR, AMOUNT)
+    return not score.distance <= max(factor * lowest, lowest + amount)
 
 
 def is_best(score: AnyScore, lowest: float | None) -> bool:

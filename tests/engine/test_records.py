@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from PIL import Image
 
 import ganforge
-from ganforge import trainer
+from ganforge import ranking, trainer
 from ganforge.data.resident import ResidentBatches
 from ganforge.metrics.monitor import Monitor, Score
 from ganforge.model import Model
@@ -20,7 +20,7 @@ from ganforge.run import Run
 def scores(monkeypatch):
     """Gives the model of each step the distance at that place in a list."""
 
-    def script(distances, variety=1.0):
+    def script(distances, variety=0.4):
         monkeypatch.setattr(Monitor, "__call__", lambda _, model: Score(distances[model.step], variety))
 
     return script
@@ -104,6 +104,43 @@ def test_a_score_that_wanders_does_not_hold_back_the_best(
     scores([None, *distances])
     run = ganforge.train(pictures, tmp_path, steps=3, checkpoint_every_steps=1, **tiny)
     assert ganforge.load(run).step == 3 and "collapsed" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("lowest", "latest", "variety", "collapsed"),
+    [
+        (0.26, 0.85, 1.66, False),  # too much contrast, in pictures that were better by `eval`
+        (0.62, 2.21, 1.15, False),
+        (0.32, 4.41, 8.42, True),  # noise
+        (0.26, 0.85, 0.3, True),  # a few pictures, over and over
+    ],
+)
+def test_a_distance_that_rises_with_variety_must_rise_further(
+    lowest, latest, variety, collapsed, scores, pictures, tiny, tmp_path, capsys
+):
+    scores([None, lowest, latest], variety)
+    run = ganforge.train(pictures, tmp_path, steps=2, checkpoint_every_steps=1, **tiny)
+    assert ganforge.load(run).step == (1 if collapsed else 2)
+    assert ("has collapsed" in capsys.readouterr().err) == collapsed
+
+
+def test_too_much_contrast_is_no_collapse_but_sameness_and_noise_are():
+    rng = torch.Generator().manual_seed(0)
+    dull = F.interpolate(torch.randn(1536, 1, 4, 4, generator=rng), 16, mode="bilinear").permute(0, 2, 3, 1)
+
+    def shown(values):
+        return (128 + 20 * values).clamp(0, 255).byte()
+
+    monitor, unseen = Monitor(ResidentBatches(shown(dull[:1024]), 8, 0), 1024, []), dull[1024:]
+
+    def score(values):
+        batches = iter(np.split(shown(values).numpy(), 8))
+        return monitor(Model(lambda _: next(batches), 4, (16, 16), 1, 0, ""))
+
+    lowest, stark = score(unseen).distance, score(1.25 * unseen)
+    assert stark.distance > max(2 * lowest, lowest + 0.1) and ranking.is_best(stark, lowest)
+    for failed in (unseen[:2].repeat(256, 1, 1, 1), 3 * torch.randn(unseen.shape, generator=rng)):
+        assert not ranking.is_best(score(failed), lowest)
 
 
 def test_scores_on_other_data_do_not_compare(scores, pictures, tiny, tmp_path):
