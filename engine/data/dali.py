@@ -77,7 +77,12 @@ class DaliDecoder:
                 fn.external_source(name=name) for name in ("encoded", "start", "end", "size", "corner")
             )
             backend = "cpu" if self._gpu is None else "mixed"
-            images = fn.decoders.image(encoded, device=backend, output_type=COLOURS[look.channels])
+            images = fn.decoders.image(
+                encoded,
+                device=backend,
+                output_type=COLOURS[look.channels],
+                jpeg_fancy_upsampling=True,  # the GPU then interpolates chroma as the CPU and Pillow do
+            )
             images = fn.resize(
                 images, size=size, roi_start=start, roi_end=end, interp_type=types.INTERP_CUBIC
             )
