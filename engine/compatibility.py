@@ -1,6 +1,8 @@
-"""Refuses settings that contradict each other, or that would silently do nothing."""
+"""Refuses settings that contradict each other or the task, and names those that have nothing to tune."""
 
 import json
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from ganforge.config import Config
 from ganforge.data.settings import PAIRED
@@ -54,3 +56,29 @@ def check(config: Config) -> None:
         raise UserError("muon keeps filters at a fixed length, which clip would cut; set one of them to 0")
     if config.teacher and not config.ema_half_life_images:
         raise UserError("a teacher is the averaged weights; set ema_half_life_images, or teacher=false")
+
+
+def idle(config: Config, asked: Mapping[str, Any]) -> Iterator[str]:
+    """Yield a remark for each setting that was asked for, but tunes a part that this run does not have.
+
+    They are not refused, since a recipe or a stored run may hold them, and the run is as good without them.
+    """
+    classifying = config.task == "classify"
+    lacking = {
+        "latent vector": (config.paired, ("latent",)),
+        "input channels to choose": (config.task != "translate", ("input_channels",)),
+        "doublings to limit": (config.network == "lsgan", ("doublings",)),
+        "penalty": (config.penalty == "none", ("penalty_weight", "penalty_every")),
+        "aid": (config.aid == "none", ("aid_after_images", "aid_pull")),
+        "Adam": (config.optimizer != "adam", ("beta2",)),
+        "warp but a shift": (not any(config.warps()[1:]), ("warp_share",)),
+        "consistency loss": (not config.consistency_weight, ("confidence", "teacher")),
+        "generator to train": (
+            classifying and not config.adversarial_weight,
+            ("latent", "smooth", "lr_g", "g_updates", "d_updates", "feature_matching"),
+        ),
+    }
+    for part, (absent, keys) in lacking.items():
+        for key in keys:
+            if absent and asked.get(key) is not None:
+                yield f"Warning: {key} is not used, because this run has no {part}"
