@@ -3,9 +3,9 @@
 import shutil
 from pathlib import Path
 
+from ganforge import hub
 from ganforge.data.folders import writing
 from ganforge.data.settings import Say
-from ganforge.errors import UserError
 
 # name: the address of its folder, and each file's checksum
 PUBLIC = {
@@ -41,7 +41,6 @@ PUBLIC = {
 def download(name: str, root: Path, say: Say) -> Path:
     """The set's folder. It gets its final name only when it is whole."""
     import pooch
-    from requests import RequestException
 
     address, files = PUBLIC[name]
     folder, partial = root / "downloads" / name, root / "downloads" / f"{name}.partial"
@@ -49,17 +48,11 @@ def download(name: str, root: Path, say: Say) -> Path:
         if folder.is_dir():
             return folder
         shutil.rmtree(partial, ignore_errors=True)
-        pooch.get_logger().setLevel("WARNING")
         for file, checksum in files.items():
             say(f"Downloading {address}{file}")
-            unpack = pooch.Untar(extract_dir=".") if file.endswith((".tar.gz", ".tgz")) else None
-            try:
-                pooch.retrieve(address + file, checksum, file, partial, processor=unpack)
-            except (RequestException, ValueError) as error:
-                why = type(error).__name__ if isinstance(error, RequestException) else "its checksum is wrong"
-                raise UserError(
-                    f"Cannot download {address}{file}: {why}. Try again, or give a folder that holds it."
-                ) from None
-            if unpack:
-                (partial / file).unlink()
+            cure = "Try again, or give a folder that holds it."
+            path = hub.download(address + file, checksum, partial, cure)
+            if file.endswith((".tar.gz", ".tgz")):
+                pooch.Untar(extract_dir=".")(str(path), "download", None)
+                path.unlink()
         return partial.rename(folder)

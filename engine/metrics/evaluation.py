@@ -2,7 +2,9 @@
 
 import hashlib
 import io
+import zipfile
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +16,7 @@ from torch import Tensor
 from ganforge.data.folders import writing
 from ganforge.data.settings import Say
 from ganforge.errors import UserError
-from ganforge.files import write_atomic
+from ganforge.files import create, write_atomic
 from ganforge.metrics import copies, distances
 from ganforge.metrics.features import Network, as_colour
 from ganforge.metrics.sharpness import NAMES, luma, sharpness
@@ -24,6 +26,7 @@ FEWEST, MOST = 10, 50_000  # images in either set. Standard FID takes 50,000.
 COVERAGE_MOST = 10_000  # of either set, for the measures that take every pair
 BATCH = 32
 PAIRS = 16  # in the picture of nearest neighbours
+UNREADABLE = OSError, EOFError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile  # a damaged .npz
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,13 @@ class Summary(NamedTuple):
     sharpness: Tensor
 
 
+def _cached(entry: Path) -> Tensor | None:
+    """Return the features in `entry`, unless it is missing, cut or fails the zip format's checksum."""
+    with suppress(*UNREADABLE), entry.open("rb") as file:
+        return torch.from_numpy(np.load(file)["features"])
+    return None
+
+
 class Judge:
     """Holds the real set's summary. Its features are kept in `cache`, under a hash of its pixels."""
 
@@ -86,12 +96,12 @@ class Judge:
         key = hashlib.sha256(f"{network.name} {network.stamp} {device.type}".encode())
         for batch in real.batches():
             key.update(str(batch.shape).encode() + batch.numpy().tobytes())
-        entry = cache / f"{key.hexdigest()[:32]}.npy"
+        entry = cache / f"{key.hexdigest()[:32]}.npz"
         with writing(entry, say):
-            known = torch.from_numpy(np.load(entry)).to(device) if entry.exists() else None
+            known = _cached(entry)
             self.real = self._summarise(real, "real", known)
             if known is None:
-                np.save(buffer := io.BytesIO(), self.real.features.cpu().numpy())
+                np.savez(buffer := io.BytesIO(), features=self.real.features.cpu().numpy())
                 write_atomic(entry, buffer.getvalue())
 
     @torch.no_grad()
@@ -103,7 +113,7 @@ class Judge:
             features += [self.network.run(batch.to(self.device)).float()] if known is None else []
             thumbnails.append(copies.thumbnails(grey := luma(batch)))
             sharp.append(sharpness(grey))
-        found = torch.cat(features) if known is None else known
+        found = torch.cat(features) if known is None else known.to(self.device)
         return Summary(found, torch.cat(thumbnails), torch.cat(sharp).mean(0))
 
     def __call__(self, pictures: Pictures, out: Path | None = None) -> Evaluation:
@@ -133,7 +143,7 @@ class Judge:
     def _draw(self, pictures: Pictures, matches: copies.Matches, out: Path) -> None:
         order = (matches.correlation + 2 * matches.copied).argsort(descending=True).tolist()
         pairs = [(pictures.read(i, 1), self.pictures.read(int(matches.source[i]), 1)) for i in order[:PAIRS]]
-        write_atomic(out, png(sheet(np.concatenate([np.concatenate(pair, 2) for pair in pairs]))))
+        create(out, png(sheet(np.concatenate([np.concatenate(pair, 2) for pair in pairs]))))
 
 
 def check_count(count: int, what: str) -> int:

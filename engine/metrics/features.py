@@ -17,7 +17,13 @@ from ganforge.metrics.dino import class_token
 from ganforge.rendering import true_fp32
 from ganforge.runtime.plan import native_precision
 
-DINO = "facebook/dinov2-small"
+DINO = hub.HubModel(
+    "dinov2",
+    "facebook/dinov2-small",
+    "ed25f3a31f01632728cabb09d1542f84ab7b0056",
+    "ae1e99fcefd534ed978cdeb8326f08030c96e28b7a81ffcbc98a857c84d14be1",
+)
+INCEPTION_CHECKSUM = "sha256:6726825d0af5f729cebd5821db510b11b1cfad8faad88a03f1befd49fb9129b2"
 SMALL_SIDE, SIDE = 112, 224  # DINOv2's input. Enlarging a small picture further adds cost but no detail.
 
 
@@ -48,20 +54,20 @@ def _dino(name: str, file: Path, size: tuple[int, int], device: torch.device) ->
         weights = {key: value.float() for key, value in load_file(file, str(device)).items()}
         run(torch.zeros(1, 3, 1, 1, device=device))
     except (SafetensorError, KeyError):
-        raise UserError(f"{file} is not a DINOv2 model in the layout of {DINO}") from None
+        raise UserError(f"{file} is not a DINOv2 model in the layout of {DINO.repository}") from None
     stamp = str(zlib.crc32(file.read_bytes()))
     return Network(f"{name} at {side} px in {precision}", stamp, run)
 
 
 def _inception(device: torch.device) -> Network:
     try:
-        from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorInceptionV3
-
-        net = FeatureExtractorInceptionV3("inception-v3-compat", ["2048"]).to(device)
+        from torch_fidelity.feature_extractor_inceptionv3 import URL_INCEPTION_V3, FeatureExtractorInceptionV3
     except ImportError:
         raise UserError("--features inception needs torch-fidelity: pip install torch-fidelity") from None
-    except OSError as error:
-        raise UserError(f"cannot download torch-fidelity's Inception weights from GitHub: {error}") from None
+    folder = Path(torch.hub.get_dir(), "checkpoints")  # where torch-fidelity keeps them too
+    # It unpickles the file, so only the checksum makes that safe.
+    file = hub.download(URL_INCEPTION_V3, INCEPTION_CHECKSUM, folder, f"Try again, or copy it into {folder}.")
+    net = FeatureExtractorInceptionV3("inception-v3-compat", ["2048"], str(file)).to(device)
 
     def run(images: Tensor) -> Tensor:
         with true_fp32(device):
@@ -74,5 +80,5 @@ def network(features: str, size: tuple[int, int], device: torch.device) -> Netwo
     """`features` is dinov2, inception, or a folder that holds a DINOv2 model."""
     if features == "inception":
         return _inception(device)
-    file = hub.weights(features, "dinov2", DINO, "--features", other="inception")
-    return _dino(DINO if features == "dinov2" else str(features), file, size, device)
+    file = hub.weights(features, DINO, "--features", other="inception")
+    return _dino(DINO.repository if features == DINO.name else str(features), file, size, device)

@@ -14,7 +14,12 @@ from ganforge.errors import UserError
 from ganforge.kernels import BlockChain, ConvBlock
 from ganforge.nets.parts import Residual, Stack
 
-RESNET = "timm/resnet18.a1_in1k"
+RESNET = hub.HubModel(
+    "resnet18",
+    "timm/resnet18.a1_in1k",
+    "491b427b45c94c7fb0e78b5474cc919aff584bbf",
+    "80c49dee3da4822c009c5a7fe591e9223c5a2cfcf95a4067ca4dfb5a7b89c612",
+)
 STAGES = (64, 128, 256, 512)  # channels, from 1/4 to 1/32 of the image
 MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # of ImageNet's pixels, from 0 to 1
 
@@ -78,11 +83,11 @@ def _folded(weights: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def pretrained(setting: str, value: str) -> dict[str, Tensor]:
     """The buffers of the ResNet that a setting names."""
-    file = hub.weights(value, "resnet18", RESNET, setting, other="none")
+    file = hub.weights(value, RESNET, setting, other="none")
     with torch.device("meta"):
         shapes = {name: t.shape for name, t in ResNet().named_buffers()}
     with suppress(SafetensorError, KeyError, RuntimeError):
         buffers = _folded(load_file(file))
         if {name: t.shape for name, t in buffers.items()} == shapes:
             return buffers
-    raise UserError(f"{file} is not a ResNet-18 in the layout of {RESNET}")
+    raise UserError(f"{file} is not a ResNet-18 in the layout of {RESNET.repository}")
