@@ -2,22 +2,24 @@
 
 import hashlib
 import json
+import re
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
 from ganforge.config import Config
 from ganforge.errors import UserError
 from ganforge.files import write_atomic
+from ganforge.migrations import FORMAT, IDENTITY, migrated
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-FORMAT = 6  # earlier formats lack some fields of the header and its settings, and mean their defaults
-LATER = ("teacher", "muon", "warp_share")  # settings since format 5, which must not change an `identity`
 MODEL = "model."  # the prefix of the network that is run and exported
 GENERATOR = "generator."  # and of a classifier's generator
 
@@ -41,12 +43,14 @@ class Header:
     held: tuple[str, ...] = ()  # names: a paired task's held-out images, or those that `labels` drew
     mean: tuple[float, ...] = ()  # of each channel of a paired task's targets, from 0 to 255
     ranks: int = 1
+    sample: tuple[int, ...] = ()  # the checksums of a few images, which tell changed data from other data
+    kept: tuple[
+        int, ...
+    ] = ()  # the steps of checkpoints from before the data changed, which are never removed
 
     def identity(self) -> str:
         """Tells this model from others, and is the same in its ONNX file."""
-        lines = self.config.to_toml().splitlines(keepends=True)
-        settings = "".join(line for line in lines if line.split()[0] not in LATER)
-        facts = settings, self.fingerprint, self.step, self.seconds
+        facts = self.config.to_toml(IDENTITY), self.fingerprint, self.step, self.seconds
         return hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
 
     def left(self) -> tuple[int | None, float | None]:
@@ -75,10 +79,25 @@ def write(path: Path, header: Header, tensors: "dict[str, Tensor]") -> None:
     write_atomic(path, save(tensors, metadata))
 
 
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    """safetensors takes only paths that are UTF-8, so another is reached by its file descriptor."""
+    odd = re.search("[\ud800-\udfff]", str(path))  # as Python holds such bytes
+    with path.open("rb") as file, safe_open(f"/dev/fd/{file.fileno()}" if odd else path, "pt") as stored:
+        yield stored
+
+
+def _damaged(path: Path, fault: object, samples: bool = False) -> UserError:
+    earlier = any(other.name < path.name for other in path.parent.glob("step-*.safetensors"))
+    cure = ", or remove it to use an earlier one" if earlier else ". Keep it: there is no earlier one"
+    works = ". Its model is whole: all but resume and --from still work, such as sample and export" * samples
+    return UserError(f"{path} is damaged ({fault}); restore it from a copy{cure}{works}")
+
+
 def read(path: Path, prefix: str | None = "") -> "tuple[Header, dict[str, Tensor]]":
     """The header, and the tensors whose names start with `prefix`, without it. None reads no tensors."""
     try:
-        with safe_open(path, "pt") as file:
+        with _opened(path) as file:
             metadata = file.metadata() or {}
             if (version := int(metadata["format_version"])) > FORMAT:
                 raise UserError(f"{path} was written by a newer ganforge; upgrade to open it")
@@ -87,7 +106,7 @@ def read(path: Path, prefix: str | None = "") -> "tuple[Header, dict[str, Tensor
                 sums.pop("") != zlib.crc32(metadata["header"].encode()) or {*sums} != {*file.keys()}
             ):
                 raise ValueError("its header fails its checksum")
-            values = json.loads(metadata["header"])
+            values: Any = migrated(json.loads(metadata["header"]))
             lists = {key: tuple(value) for key, value in values.items() if isinstance(value, list)}
             header = Header(**values | lists | {"config": Config().updated(values["config"])})
             if prefix is None:
@@ -96,9 +115,8 @@ def read(path: Path, prefix: str | None = "") -> "tuple[Header, dict[str, Tensor
             # Copied out of the memory map, so that training can delete the file on any platform.
             tensors = {name: file.get_tensor(name).clone() for name in names}
             if sums and (wrong := [name for name, each in tensors.items() if _checksum(each) != sums[name]]):
-                raise ValueError(f"{wrong[0]} fails its checksum")
+                whole = not prefix and not any(name.startswith((MODEL, GENERATOR)) for name in wrong)
+                raise _damaged(path, f"{wrong[0]} fails its checksum", whole)
             return header, {name.removeprefix(prefix): each for name, each in tensors.items()}
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
-        raise UserError(
-            f"{path} is damaged ({error}); restore it, or remove it to use an earlier one"
-        ) from None
+        raise _damaged(path, error) from None

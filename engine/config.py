@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Literal, Self
 
@@ -14,7 +14,8 @@ BUDGET = ("steps", "epochs", "minutes")
 PLAN = ("precision", "kernels", "compile", "graph", "deterministic", "threads")
 SAVING = ("checkpoint_every_minutes", "checkpoint_every_steps", "keep_checkpoints", "tensorboard")
 SHOWING = ("grid", "grid_every_steps")
-LOADING = ("loader", "memory_gb", "cache_dir", "cache_gb", "workers", "unlabeled")
+FILES = ("unlabeled", "labels_file", "class_names")  # paths, which may move
+LOADING = ("loader", "memory_gb", "cache_dir", "cache_gb", "workers", *FILES)
 RESUMABLE = (*BUDGET, *PLAN, *SAVING, *SHOWING, *LOADING)  # how a run is trained, never what
 NETWORKS = (
     "size", "channels", "input_channels", "network", "latent", "width", "doublings", "smooth", "d_norm",
@@ -34,6 +35,7 @@ class Config(DataSettings):
     size: tuple[int, int] = _within((64, 64), 4, MAX_SIDE)  # width, height
     channels: int = 3
     input_channels: int = 1
+    input_half: Literal["none", "left", "right"] = "none"  # of side-by-side pairs; the data decides it
     flip: bool = False  # mirror real images at random
     # Each real image, or both halves of a pair alike, is moved, scaled and turned by up to so much.
     warp_shift: float = _within(0.0, 0, 0.5)  # of a side
@@ -71,7 +73,7 @@ class Config(DataSettings):
     label_flip: float = _within(0.0, 0, 0.5)  # share of real images that D is told are generated
     dropout: float = _within(0.0, 0, 0.9)  # on D's input
     g_dropout: float = _within(0.0, 0, 0.9)  # of the channels that the U-Net's encoder hands on
-    clip: float = _within(0.0, 0)  # the bound on D's weights; 0 sets none
+    clip: float = _within(0.0, 0, 1e38)  # the bound on D's weights; 0 sets none
     augment: tuple[Literal["colour", "mild-colour", "shift", "cutout"], ...] = ()
 
     # A classifier's loss, besides that on its labels
@@ -98,7 +100,7 @@ class Config(DataSettings):
     g_updates: int = _within(1, 1, 16)  # in such a step
     simultaneous: bool = False  # G updates from the same forward pass as D, not through the new D
     g_first: bool = False  # G updates first, and then D on what it draws anew
-    ema_half_life_images: int = _within(0, 0)  # of the generator's weight average; 0 keeps none
+    ema_half_life_images: int = _within(0, 0, 1e38)  # of the generator's weight average; 0 keeps none
 
     # Plan
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
@@ -110,7 +112,7 @@ class Config(DataSettings):
 
     # Budget: one of the three, for the whole run
     steps: int | None = _within(None, 0)
-    epochs: float | None = _within(None, 0)
+    epochs: float | None = _within(None, 0, 1e200)
     minutes: float | None = _within(10.0, 0)  # wall time, start-up included
 
     # Saving
@@ -136,6 +138,7 @@ class Config(DataSettings):
     def fitting(self) -> dict[str, Any]:
         """A model that takes images must also read them as it did in training."""
         more = ("white_level",) * (self.task != "generate") + ("pairs",) * self.paired
+        more += ("input_half",) * (self.input_half != "none")
         return {key: getattr(self, key) for key in (*FITTING, *more)}
 
     def batch_keys(self) -> tuple[str, ...]:
@@ -168,7 +171,8 @@ class Config(DataSettings):
         """The budget in steps on `count` images, or None if it is a time."""
         return self.steps if self.epochs is None else math.ceil(round(self.epochs * count / self.batch, 6))
 
-    def to_toml(self) -> str:
+    def to_toml(self, keys: Iterable[str] | None = None) -> str:
         """JSON writes these numbers, strings and lists as TOML reads them."""
-        given = ((key, value) for key, value in asdict(self).items() if value is not None)
+        values = asdict(self)
+        given = ((key, values[key]) for key in keys or values if values[key] is not None)
         return "".join(f"{k} = {json.dumps(v, ensure_ascii=False, default=str)}\n" for k, v in given)

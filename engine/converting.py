@@ -16,7 +16,7 @@ from ganforge.data import inputs
 from ganforge.data.limits import cpu_count
 from ganforge.data.sources import printable
 from ganforge.errors import UserError
-from ganforge.files import write_atomic
+from ganforge.files import create
 from ganforge.photos import converted, has_pages, mark_of
 from ganforge.translator import Translator
 
@@ -77,9 +77,10 @@ def convert(model: Translator, paths: list[Path], out: Path, format: str) -> Con
     model = replace(model, forward=alone)
 
     def write(raw: bytes, path: Path, mark: str) -> None:
-        data = converted(model, raw, format == "tiff", mark)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomic(path, data)
+        data, halved = converted(model, raw, format == "tiff", mark)
+        create(path, data)
+        if halved:
+            progress.say(printable(f"{path} is made of the {model.fitting['input_half']} half of a pair"))
         if has_pages(raw):
             progress.say(printable(f"Warning: {path} is only the first page or frame of its input"))
 

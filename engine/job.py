@@ -34,6 +34,7 @@ class Job:
     config: Config
     device: str  # cpu or cuda
     given: dict[str, Tensor] = field(default_factory=dict)  # the pretrained part of a new run's state
+    held: tuple[str, ...] | None = None  # as in a resumed run's header; None for a new run
 
 
 def own_networks(g: object, d: object, config: Config, asked: Mapping[str, Any], new: bool) -> Own | None:
@@ -71,7 +72,15 @@ def _opened(job: Job, ranks: Ranks) -> Iterator[Dataset]:
         if ranks.local_rank:  # each machine's first rank fills its cache
             ranks.exchange(None)
         with closing(
-            open_dataset(job.data, config, device=device, exclude=(job.run,), say=ranks.say)
+            open_dataset(
+                job.data,
+                config,
+                device=device,
+                exclude=(job.run,),
+                say=ranks.say,
+                lenient=job.held is not None,
+                held=job.held or (),
+            )
         ) as data:
             if not ranks.local_rank:
                 ranks.exchange(None)
@@ -117,7 +126,7 @@ def _learner(
     (steps_left, seconds_left), config = header.left(), header.config
     batches = dataset.batches(config.batch // ranks.size, config.seed, ranks.rank, ranks.size)
     stored = Plan.from_json(header.plan) if header.plan else None
-    examples, counts, held = None, dataset.counts if header.classes else [], list(dataset.held)
+    examples, counts, held = None, dataset.counts if header.classes else [], dataset.held_keys
     if config.task == "classify":
         examples, counts, names = dataset.labelled(config.labels, config.seed, header.held)
         held = names if config.labels else []

@@ -9,7 +9,15 @@ from PIL import ExifTags, Image, PngImagePlugin
 
 from ganforge.data import deep
 from ganforge.data.levels import WhiteLevel, file_range, to_uint8
-from ganforge.data.pictures import open_image, orientation, viewed
+from ganforge.data.pictures import (
+    SIDE_BY_SIDE,
+    continuous,
+    grey_curve,
+    open_image,
+    orientation,
+    shown_levels,
+    viewed,
+)
 from ganforge.pictures import LUMA, as_image, pixels_of
 from ganforge.translator import Translator
 
@@ -50,6 +58,9 @@ def _fine(raw: bytes, white_level: WhiteLevel) -> np.ndarray | None:
     values = deep.values(deep.upright(image), lambda: open_image(raw))
     as_is = colour and white_level == "auto"  # it was read by its high bytes
     white = 65535 if as_is else file_range(values, white_level)[1]
+    if grey_curve(profile := image.info.get("icc_profile")) is not None:
+        exact = shown_levels(values * (255 / white), profile)
+        return exact - np.rint(exact)
     coarse = (image if as_is else as_image(to_uint8(values, 0, white))).convert("L")
     return ((_luma(values) if colour else values.astype(np.float32)) * (255 / white)).clip(0, 255) - coarse
 
@@ -71,15 +82,29 @@ def has_pages(raw: bytes) -> bool:
     return (image := open_image(raw)).format != "MPO" and getattr(image, "is_animated", False)
 
 
-def converted(model: Translator, raw: bytes, tiff: bool, mark: str) -> bytes:
-    """The output for an image file, as a PNG or TIFF file. Raises `UserError` if the input is unusable."""
+def _input_columns(model: Translator, raw: bytes) -> slice:
+    """A model that learned from side-by-side pairs takes the input half of a file that is such a pair."""
+    if not (side := model.fitting.get("input_half")):
+        return slice(None)
+    image = viewed(raw, model.look(3), False)[0]  # in grey, a colouriser's two halves are the same
+    wide = image.width >= SIDE_BY_SIDE * image.height * min(model.size[0] / model.size[1], 1)
+    if (half := image.width // 2) and wide and not continuous(image):
+        return slice(half) if side == "left" else slice(-half, None)
+    return slice(None)
+
+
+def converted(model: Translator, raw: bytes, tiff: bool, mark: str) -> tuple[bytes, bool]:
+    """The output for an image file, as a PNG or TIFF file, and whether only half of the file was its input.
+
+    Raises `UserError` if the input is unusable.
+    """
     alpha, colours = None, model.task == "colorize"
     image = viewed(raw, model.look(model.input_channels), False)[0]
-    header = open_image(raw)
+    header, columns = open_image(raw), _input_columns(model, raw)
     if colours and header.has_transparency_data:
         image = viewed(raw, model.look(4), False)[0]
-        image, alpha = image.convert("L"), pixels_of(image.getchannel("A"))
-    given = pixels_of(image)
+        image, alpha = image.convert("L"), pixels_of(image.getchannel("A"))[:, columns]
+    given = pixels_of(image)[:, columns]
     output = model.translate(given)
     output = output if alpha is None or alpha.min() == 255 else np.concatenate([output, alpha], 2)
     dpi, buffer = _dpi(header), io.BytesIO()
@@ -87,7 +112,7 @@ def converted(model: Translator, raw: bytes, tiff: bool, mark: str) -> bytes:
         import tifffile
 
         if colours and (fine := _fine(raw, model.fitting["white_level"])) is not None:
-            output = _deepened(output, given[..., 0] + fine)
+            output = _deepened(output, given[..., 0] + fine[:, columns])
         grey = output.shape[2] == 1
         tifffile.imwrite(
             buffer, output[..., 0] if grey else output, photometric="minisblack" if grey else "rgb",
@@ -98,4 +123,4 @@ def converted(model: Translator, raw: bytes, tiff: bool, mark: str) -> bytes:
         (text := PngImagePlugin.PngInfo()).add_text(MARK, mark)
         # The default level is several times slower on a large photo.
         as_image(output).save(buffer, "PNG", pnginfo=text, dpi=dpi, compress_level=1)
-    return buffer.getvalue()
+    return buffer.getvalue(), columns != slice(None)

@@ -2,6 +2,7 @@
 
 import os
 import time
+import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,7 +14,7 @@ import numpy as np
 from ganforge import compatibility
 from ganforge import recipe as recipe_files
 from ganforge.checkpoint import Header
-from ganforge.config import PLAN, RESUMABLE, Config
+from ganforge.config import FILES, PLAN, RESUMABLE, Config
 from ganforge.errors import UserError
 from ganforge.files import unused
 from ganforge.progress import say
@@ -29,7 +30,8 @@ if TYPE_CHECKING:
     from ganforge.runtime.ranks import Ranks
 
 DEFAULT_RECIPE = "dcgan"
-RESOLVED = ("size", "channels", "input_channels", "background")  # by opening the data
+RESOLVED = ("size", "channels", "input_channels", "background", "input_half")  # by opening the data
+LEAST_SHARED = 0.1  # of a run's images; data with fewer of them is other data
 PRETRAINED = {"aid": "d.buffer.aid.", "encoder": "{net}.buffer.encoder."}  # setting: its place in the state
 
 
@@ -45,7 +47,12 @@ def train(
     A `generator` and a `discriminator` of your own replace the recipe's, and end with the trained weights.
     """
     zero = time.monotonic()
-    configs = {kind: config.updated(_located(settings)) for kind, config in recipe_files.read(recipe).items()}
+    configs = {
+        kind: config.updated(_located({key: getattr(config, key) for key in FILES})).updated(
+            _located(settings)
+        )
+        for kind, config in recipe_files.read(recipe).items()
+    }
     for each in configs.values():
         compatibility.check(each)
     from ganforge import job as jobs
@@ -67,6 +74,8 @@ def train(
             own = jobs.own_networks(generator, discriminator, config, settings, new=not parent)
             config = own.config if own else config
             config, given = (config, {}) if parent else _pretrained(config, settings)
+            for line in compatibility.idle(config, settings):
+                say(line)
             with jobs.led(job := jobs.Job(run.path, readable(data), config, kind, given), ranks) as dataset:
                 header = _first_header(config, str(recipe), source, dataset, device == "cpu", ranks.size)
                 learner, header = jobs.learner_for(job, header, dataset, ranks, own, zero)
@@ -113,7 +122,7 @@ def resume(
             header = replace(header, cpu_only=device == "cpu", data=source)
             data = _stored_source(header) if data is None else readable(data)
             with jobs.led(
-                job := jobs.Job(folder.path, data, config, device_of(device).type), ranks
+                job := jobs.Job(folder.path, data, config, device_of(device).type, held=header.held), ranks
             ) as dataset:
                 header, zero = _on_data(folder, header, dataset), began - header.seconds
                 learner, header = jobs.learner_for(job, header, dataset, ranks, own, zero)
@@ -144,14 +153,21 @@ def _first_header(
     if config.conditional == "auto":
         config = replace(config, conditional=bool(dataset.classes))
     header = Header(config, recipe, source, dataset.fingerprint, dataset.count, cpu_only, ranks=ranks)
+    header = replace(header, sample=dataset.sample())
     return replace(header, classes=_classes(config, dataset), mean=dataset.mean() if config.paired else ())
 
 
 def _with_settings(run: Run, header: Header, settings: dict[str, Any]) -> Header:
-    """Those of its `config.toml`, and then these."""
-    stored = recipe_files.read(run.config_file)["cpu"] if run.config_file.exists() else header.config
-    unset = (key for key in RESOLVED if getattr(stored, key) == "auto")  # as in an earlier format
-    config = stored.updated({key: getattr(header.config, key) for key in unset} | _located(settings))
+    """Those of its `config.toml`, and then these. A key that the file lacks keeps the run's own value."""
+    config = header.config
+    if run.config_file.exists():
+        stored, keys = (
+            recipe_files.read(run.config_file)["cpu"],
+            tomllib.loads(recipe_files.text_of(run.config_file)),
+        )
+        given = {key: getattr(stored, key) for key in (*keys, *keys.get("cpu", ())) if hasattr(stored, key)}
+        config = config.updated({k: v for k, v in given.items() if k not in RESOLVED or v != "auto"})
+    config = config.updated(_located(settings))
     if settings.get("minutes") is not None:
         config = replace(config, minutes=(config.minutes or 0) + header.seconds / 60)
     changes = config.changes(header.config)
@@ -164,16 +180,25 @@ def _with_settings(run: Run, header: Header, settings: dict[str, Any]) -> Header
 
 
 def _on_data(run: Run, header: Header, dataset: "Dataset") -> Header:
-    """As that is now."""
+    """The header for the data as it is now. The models of the earlier data are never lost."""
+    changed = dataset.fingerprint != header.fingerprint
+    if changed and header.sample and dataset.share_of(header.sample) < LEAST_SHARED:
+        raise UserError(
+            f"these are not the images that {run.path} was trained on; give those with --data, or train a "
+            f"new run on these with --from {run.path}"
+        )
     if odd := sorted({*header.classes} ^ {*_classes(header.config, dataset)}):
         raise UserError(
             f"the class {odd[0]!r} is in only one of the run and its data; put the data back, "
             f"or train a new run with --from {run.path}"
         )
-    if dataset.fingerprint != header.fingerprint:
+    if changed:
+        steps = sorted({header.step, run.step_of("best")})
         say(f"Warning: the data changed ({header.count:,} images then, {dataset.count:,} now)")
-        header = replace(header, lowest=None)  # scores on other data do not compare
-    return replace(header, fingerprint=dataset.fingerprint, count=dataset.count)
+        say(f"The model from before is kept: --checkpoint {' or '.join(map(str, steps))}")
+        # Scores on other data do not compare.
+        header = replace(header, lowest=None, kept=tuple(sorted({*header.kept, *steps})))
+    return replace(header, fingerprint=dataset.fingerprint, count=dataset.count, sample=dataset.sample())
 
 
 def readable(data: Any) -> "Data":
@@ -184,18 +209,14 @@ def source_of(data: Any) -> str | None:
     """How to find `data` again from any working folder."""
     if not isinstance(data, str | os.PathLike):
         return None
-    path = Path(data).expanduser()
-    return str(
-        path.resolve() if path.exists() and not Run(path).saved() else data
-    )  # a run may be called demo
+    path = os.path.expanduser(data)  # a run may be called demo
+    return os.path.realpath(path) if os.path.exists(path) and not Run(path).saved() else os.fspath(data)
 
 
 def _located(settings: dict[str, Any]) -> dict[str, Any]:
-    return settings | (
-        {"unlabeled": source_of(pile) or pile}
-        if (pile := settings.get("unlabeled")) is not None and len(str(pile))
-        else {}
-    )
+    """With paths that hold from any working folder."""
+    given = (key for key in FILES if settings.get(key) is not None and len(str(settings[key])))
+    return settings | {key: source_of(settings[key]) or settings[key] for key in given}
 
 
 def _stored_source(header: Header) -> str:

@@ -6,7 +6,7 @@ import os
 import shutil
 import threading
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -17,12 +17,12 @@ from filelock import Timeout
 
 from ganforge.data.decoding import decode_all
 from ganforge.data.folders import cache_root, lock_of, writing
-from ganforge.data.pictures import Look, placement
+from ganforge.data.pictures import Look, Size, placement
 from ganforge.data.settings import DataSettings, Say
 from ganforge.data.sources import Source, digest
 from ganforge.errors import UserError
 
-VERSION = 2  # raise it when a change to decoding changes pixels
+VERSION = 3  # raise it when a change to decoding changes pixels
 SPARE_BYTES = 100 << 20  # of the disk, for everything else
 
 
@@ -30,10 +30,10 @@ class Pixels:
     """A source's usable pictures. The open file stays readable if another run evicts its entry."""
 
     def __init__(self, file: BinaryIO, look: Look, tables: Iterable[Any], skipped: dict[str, str]) -> None:
-        table = np.concatenate([np.asarray(rows, np.int64)[:, :3] for rows in tables])
+        table = np.concatenate([np.asarray(rows, np.int64) for rows in tables])
         self.look, self.skipped, self.checksums = look, skipped, table[:, 0]
         self.kept = np.flatnonzero(table[:, 1])  # their places in the source
-        self._shapes = table[self.kept, 1:]
+        self._shapes, self._own_sizes = table[self.kept, 1:3], table[self.kept, 3:].astype(np.int32)
         self._offsets = np.cumsum(np.append(0, self._shapes.prod(axis=1) * look.shape[2]))
         self.nbytes = int(self._offsets[-1])
         self._file, self._lock = file, threading.Lock()
@@ -51,6 +51,12 @@ class Pixels:
             if self._file.readinto(out) != out.nbytes:  # type: ignore[attr-defined]
                 raise UserError("The decoded cache was cut short while in use. Run the command again.")
         return out
+
+    def each(self) -> Iterator[tuple[int, np.ndarray, Size]]:
+        """Each picture in turn, with its place in the source and the image's own size."""
+        for index, (width, height) in enumerate(self._own_sizes.tolist()):
+            picture = np.empty((*self._shapes[index], self.look.shape[2]), np.uint8)
+            yield int(self.kept[index]), self.read(index, picture), (width, height)
 
     def gather(self, indices: np.ndarray, out: np.ndarray) -> None:
         """Copy pictures into `out`, [k, H, W, C]."""

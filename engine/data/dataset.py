@@ -1,8 +1,9 @@
 """Open a user's data for training: list it, choose a loader, and hand out batches."""
 
+import heapq
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from importlib.util import find_spec
@@ -14,11 +15,11 @@ import torch
 from ganforge.data.batches import Batches, take
 from ganforge.data.cache import Pixels, load_pixels
 from ganforge.data.decoding import probe
-from ganforge.data.labels import shown, with_pile
+from ganforge.data.labels import shown
 from ganforge.data.limits import cpu_count, free_memory
 from ganforge.data.order import Order
 from ganforge.data.resident import ResidentBatches
-from ganforge.data.selection import nfc
+from ganforge.data.selection import lot, nfc
 from ganforge.data.settings import DataSettings, Say
 from ganforge.data.sources import JPEGS, Data, Source, checksum, digest, open_source, suffix_of
 from ganforge.data.stream import SLOTS, StreamedBatches
@@ -27,6 +28,7 @@ from ganforge.errors import UserError
 
 BLOCK_BYTES = 16 << 20  # moved to the device at a time: large enough to spread the cost of a hand-over
 MEAN_IMAGES = 2048
+SAMPLE = 32  # images by which a run knows its data again
 DALI_CURE = "pip install 'ganforge[dali]'"
 
 
@@ -74,7 +76,14 @@ def choose_loader(
 class Dataset:
     """An open set of images. `count` includes, with DALI alone, bad files that have not been met yet."""
 
-    def __init__(self, source: Source, settings: DataSettings, device: torch.device, say: Say) -> None:
+    def __init__(
+        self,
+        source: Source,
+        settings: DataSettings,
+        device: torch.device,
+        say: Say,
+        held: Collection[str] = (),
+    ) -> None:
         self._device, self._say = device, say
         self._workers, self._open = settings.workers or cpu_count(), ExitStack()
         self._look, image_bytes = probe(source, settings)
@@ -83,8 +92,9 @@ class Dataset:
         self.input_channels = look.inputs or 1
         self.held: dict[str, np.ndarray] = {}  # the pictures that a paired task is scored on, by name
         if settings.paired:
-            source, self.held = held_out(source, look, settings.validation)
-        self._source = source
+            source, self.held = held_out(source, look, settings.validation, held)
+        self.held_keys = list(map(source.key, self.held))
+        self._source, self.input_half = source, source.input_half
         twice = sum(map(bool, source.labels)) * (settings.task == "classify")  # labelled images are copied
         self.loader, told = choose_loader(source, (len(source.names) + twice) * image_bytes, settings, device)
         self._host_budget = memory_budget(settings, torch.device("cpu"))
@@ -93,16 +103,17 @@ class Dataset:
         self._images: torch.Tensor | None = None
         labels, skipped = source.labels, {}
         if self.loader == "dali":
-            self.fingerprint = source.fingerprint(self._checksums())
+            self.fingerprint = source.fingerprint(self._checksums(source.names))
         else:
+            if not source.stamp and 2 * len(source.names) * image_bytes > self._host_budget:
+                # Arrays and `demo` would be held twice while they upload, so they too go through the cache.
+                source.stamp = digest(source.names, self._checksums(source.names))
             self._pixels = pixels = load_pixels(source, self._look, image_bytes, settings, say)
             self._open.callback(pixels.close)
             self.fingerprint = source.fingerprint(map(int, pixels.checksums))
             labels, skipped = [labels[row] for row in pixels.kept], pixels.skipped
         if self.held:
-            self.fingerprint = digest(
-                [self.fingerprint], map(nfc, self.held), map(checksum, self.held.values())
-            )
+            self.fingerprint = digest([self.fingerprint], self.held_keys, map(checksum, self.held.values()))
         if not labels:
             self.close()
             raise source.nothing_usable(skipped)
@@ -124,18 +135,27 @@ class Dataset:
         say(f"Data: {self.count:,} images{classes}, {self.size[0]}x{self.size[1]} {kind}, {told}")
         if self.held:
             say(f"Held out, to choose the best checkpoint: {len(self.held)} more")
-        for line in source.remarks(
-            [*filter(None, labels)] if settings.task == "classify" else labels, skipped, most=10
-        ):
+        labels = [*filter(None, labels)] if settings.task == "classify" else labels
+        for line in (*source.reading(labels, skipped), *source.remarks(labels, skipped, most=10)):
             say(line)
 
-    def _checksums(self) -> Iterable[int]:
+    def sample(self, count: int = SAMPLE) -> tuple[int, ...]:
+        """The checksums of the images whose names draw the lowest lots."""
+        source = self._source
+        names = heapq.nsmallest(count, source.names, key=lambda name: lot(source.key(name)))
+        return tuple(filter(None, self._checksums(names)))
+
+    def share_of(self, sample: Collection[int]) -> float:
+        """How much of an earlier `sample` is still here. With DALI, renamed images may be missed."""
+        present = self._pixels.checksums if self._pixels else self.sample(32 * SAMPLE)
+        return float(np.isin(list(sample), present).mean())
+
+    def _checksums(self, names: list[str]) -> Iterable[int]:
         def one(name: str) -> int:
             with suppress(UserError, OSError):
                 return checksum(self._source.read(name))
             return 0
 
-        names = self._source.names
         with ThreadPoolExecutor(self._workers) as pool:
             parts = pool.map(
                 lambda first: list(map(one, names[first : first + 256])), range(0, len(names), 256)
@@ -176,7 +196,7 @@ class Dataset:
 
             stream = StreamedBatches(fill, (1, batch, *look.shape), self._device, threads=1, on_device=True)
         else:
-            block_bytes = min(BLOCK_BYTES, int(self._host_budget) // (4 * SLOTS))
+            block_bytes = int(min(BLOCK_BYTES, self._host_budget / (4 * SLOTS)))
             steps = min(max(block_bytes // (batch * math.prod(look.shape)), 1), 64)
 
             def fill(step: int, out: torch.Tensor) -> np.ndarray:
@@ -199,9 +219,9 @@ class Dataset:
         A resumed run gives the names that it has `drawn`, and no other label is read.
         """
         assert self._pixels
-        names, labels = [self._source.names[place] for place in self._pixels.kept], self._hidden
+        names, labels = [self._source.key(self._source.names[at]) for at in self._pixels.kept], self._hidden
         if known := set(map(nfc, drawn)):
-            labels, count = np.where([nfc(name) in known for name in names], labels, -1), 0
+            labels, count = np.where([name in known for name in names], labels, -1), 0
         groups = shown(labels, self._pixels.checksums[self._pixels.kept], self.classes, count, seed)
         rows = np.array([row for group in groups for row in group])
         if self._images is not None:
@@ -236,7 +256,9 @@ def open_dataset(
     device: torch.device | str,
     exclude: Iterable[str | os.PathLike[str]] = (),
     say: Say,
+    lenient: bool = False,
+    held: Collection[str] = (),
 ) -> Dataset:
-    """`data` is a path, a set's name or an array. The folders in `exclude` are never searched for images."""
-    source = (with_pile if settings.task == "classify" else open_source)(data, settings, exclude, say)
-    return Dataset(source, settings, torch.device(device), say)
+    """`data` is a path, a set's name or an array. See `open_source`, and `held_out` for `held`."""
+    source = open_source(data, settings, exclude, say, lenient)
+    return Dataset(source, settings, torch.device(device), say, held)

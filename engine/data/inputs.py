@@ -1,10 +1,11 @@
 """The images that a trained model is run on: files and folders, as they are given on a command line."""
 
+import os
 from collections.abc import Iterable
 from pathlib import Path
 
 from ganforge.data.sources import CURES, MAX_FILE_BYTES, PICTURES, printable, suffix_of
-from ganforge.data.trees import Folder
+from ganforge.data.sources.trees import Folder
 from ganforge.errors import UserError
 from ganforge.progress import say
 
@@ -12,7 +13,7 @@ from ganforge.progress import say
 def found(inputs: Iterable[Path], skipped: dict[Path, str], out: Path | None = None) -> dict[Path, Path]:
     """Each image once, with its path inside the input that holds it. Nothing is taken from within `out`."""
     images: dict[Path, tuple[Path, Path]] = {}
-    barred = [out.resolve()] if out else []
+    barred = [Path(os.path.realpath(out))] if out else []
     for path in inputs:
         if not path.exists():
             raise UserError(f"{path} does not exist; expected an image or a folder of images")

@@ -2,6 +2,7 @@
 
 import io
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageFilter
 
-from ganforge.data import deep, ink
+from ganforge.data import deep, ink, marks
 from ganforge.data.levels import WhiteLevel, file_range, to_uint8
 from ganforge.errors import UserError
 from ganforge.pictures import as_image, pixels_of
@@ -21,6 +22,7 @@ FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM", "JPEG2000
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 FILTERS = dict.fromkeys(("smooth", "soft"), Image.Resampling.BICUBIC) | {"nearest": Image.Resampling.NEAREST}
 SOFTEN = ImageFilter.GaussianBlur(0.7)
+RAMP = bytes(range(256))
 CENTRE = (0.5, 0.5)
 SIDE_BY_SIDE = 1.8  # times its height is the least width of an image that is taken for two; over 16:9
 
@@ -38,7 +40,15 @@ class Pair(NamedTuple):
     input: "Raw"
 
 
-Raw = bytes | np.ndarray | Half | Pair  # bytes are an image file; an array is uint8 [H, W] or [H, W, C]
+class Marked(NamedTuple):
+    """A photo whose crop must hold what its masks or LabelMe files mark."""
+
+    photo: bytes
+    files: dict[str, bytes]  # by name
+
+
+# Bytes are an image file; an array is uint8 [H, W] or [H, W, C].
+Raw = bytes | np.ndarray | Half | Pair | Marked
 
 
 class Look(NamedTuple):
@@ -69,7 +79,7 @@ class Look(NamedTuple):
 
 def open_image(raw: Raw) -> Image.Image:
     """Reads the header alone. Of a half it is the whole's, and of a pair the target's."""
-    if isinstance(raw, Half | Pair):
+    if isinstance(raw, Half | Pair | Marked):
         return open_image(raw[0])
     if isinstance(raw, np.ndarray):
         return as_image(raw)
@@ -82,16 +92,51 @@ def has_colour(picture: np.ndarray) -> bool:
     return max(np.abs(red - green).max(), np.abs(blue - green).max()) > 3
 
 
+def continuous(image: Image.Image) -> bool:
+    """Whether the picture runs on across its middle, where two pictures side by side have a seam."""
+    middle = image.width // 2
+    if middle < 4:
+        return False
+    columns = np.asarray(image.crop((middle - 4, 0, middle + 4, image.height)), np.float32).swapaxes(0, 1)
+    steps = np.abs(np.diff(columns, axis=0)).reshape(7, -1).mean(1)
+    near, far = np.delete(steps, 3).mean(), np.abs(columns[0] - columns[-1]).mean()
+    # A blank margin shows nothing either way, and neither does noise.
+    return bool(steps[3] < 2 * near and near > 0.1 and far > 1.25 * near)
+
+
 @lru_cache(16)
-def to_srgb(profile: bytes | None, mode: str) -> ImageCms.ImageCmsTransform | None:
+def grey_curve(profile: bytes | None) -> np.ndarray | None:
+    """The sRGB level of each of the 256 levels of a grey profile."""
+    if profile and profile[16:20] == b"GRAY":
+        with suppress(OSError, ImageCms.PyCMSError):
+            source, ramp = ImageCms.ImageCmsProfile(io.BytesIO(profile)), Image.frombytes("L", (256, 1), RAMP)
+            exact = ImageCms.Flags.NOOPTIMIZE  # its shortcut is many levels out in the shadows
+            transform = ImageCms.buildTransform(
+                source, ImageCms.createProfile("sRGB"), "L", "RGB", flags=exact
+            )
+            return np.asarray(transform.apply(ramp))[0, :, 1]
+    return None
+
+
+@lru_cache(16)
+def to_srgb(profile: bytes | None, mode: str) -> Callable[[Image.Image], Image.Image] | None:
     """None where there is nothing to do. Viewers ignore a broken profile, and so does this."""
+    if (curve := grey_curve(profile)) is not None and mode in ("L", "RGBA"):
+        table = curve.tolist() if mode == "L" else [*curve.tolist() * 3, *RAMP]
+        return lambda image: image.point(table)
     if profile and mode in ("RGB", "RGBA", "CMYK"):
         with suppress(OSError, ImageCms.PyCMSError):
             source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
             if "sRGB" not in ImageCms.getProfileDescription(source):
                 target = "RGB" if mode == "CMYK" else mode
-                return ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, target)
+                return ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, target).apply
     return None
+
+
+def shown_levels(levels: np.ndarray, profile: bytes | None) -> np.ndarray:
+    """Exact grey levels from 0 to 255, through a grey profile. Rounding them first would band the shadows."""
+    curve = grey_curve(profile)
+    return levels if curve is None else np.interp(levels, np.arange(256), curve).astype(np.float32)
 
 
 def orientation(image: Image.Image) -> int:
@@ -121,13 +166,16 @@ def _plain(raw: Raw, image: Image.Image, look: Look, maybe_mask: bool) -> Image.
         raise UserError("a mask, judging by its few colours and the photo of the same name")
     if deep.is_grey(image) or (narrowed and look.white_level != "auto"):
         values = deep.values(image, lambda: open_image(raw))
-        image = Image.fromarray(to_uint8(values, *file_range(values, look.white_level)))
+        low, high = file_range(values, look.white_level)
+        if grey_curve(profile) is not None:
+            values, high, profile = shown_levels(values * (255 / high), profile), 255, None
+        image = Image.fromarray(to_uint8(values, low, high))
     elif narrowed and 0 < np.asarray(image)[..., :3].max() < 16:
         raise UserError("16-bit colour that uses 12 bits at most would be black: set white_level")
     if image.has_transparency_data or image.mode == "P":
         image = image.convert("RGBA")
     if transform := to_srgb(profile, image.mode):
-        image = transform.apply(image)
+        image = transform(image)
     if look.fit == "ink":
         return ink.on_paper(image)
     if image.mode == "RGBA" and look.channels != 4:
@@ -216,15 +264,52 @@ def decode(raw: Raw, look: Look, maybe_mask: bool = False) -> tuple[np.ndarray, 
     return np.concatenate([target, given], 2), native
 
 
+def _points(raw: Raw, size: Size) -> marks.Points:
+    """What is marked on a photo of this upright size."""
+    found = [np.empty((0, 2))]
+    for name, file in raw.files.items() if isinstance(raw, Marked) else ():
+        try:
+            outlined = name.lower().endswith(".json")
+            found.append(
+                marks.outlines(file) if outlined else marks.marked(deep.upright(open_image(file)), size)
+            )
+        except MemoryError:
+            raise
+        except Exception as error:  # as in `viewed`
+            raise UserError(f"its mask {name} is damaged: {error}") from None
+    return np.concatenate(found)
+
+
+def _surroundings(points: marks.Points, whole: Size, patch: Size) -> tuple[int, int, int, int]:
+    """The box in which every patch reaches a quarter of its side into the bounds of the points."""
+    side, room = np.array(patch), np.subtract(whole, patch)
+    start = np.clip(points.min(0) - 0.75 * side, 0, room).astype(int)
+    end = np.clip(points.max(0) - 0.25 * side, 0, room).astype(int) + side
+    return start[0], start[1], end[0], end[1]
+
+
 def _fitted(raw: Raw, look: Look, maybe_mask: bool) -> tuple[np.ndarray, Size, float]:
     """What `decode` returns of one image, and its upright width over its height."""
     image, native, reduced = viewed(raw, look, maybe_mask)
     x, y, width, height = reduced or (0, 0, *image.size)
+    points = _points(raw, native if (native[0] > native[1]) == (width > height) else native[::-1])
+    points = points * max(width, height) / max(native)
+    if len(points) and look.fit == "patch" and min(np.subtract(image.size, look.size)) >= 0:
+        image = image.crop(_surroundings(points, image.size, look.size))
     if look.fit == "ink":
         image = ink.fitted(image, look.size, look.background, FILTERS[look.resample])
         image = image.convert(MODES[look.channels])
     elif look.fit != "patch" or image.width < look.size[0] or image.height < look.size[1]:
         (left, top, right, bottom), size = placement((width, height), look)
+        if len(points):
+            across = marks.window_start(points[:, 0], right - left, width) - left
+            down = marks.window_start(points[:, 1], bottom - top, height) - top
+            left, top, right, bottom = (
+                left + across,
+                top + down,
+                min(right + across, width),
+                min(bottom + down, height),
+            )
         box = (x + left, y + top, x + right, y + bottom)
         image = image.resize(size, FILTERS[look.resample], box, reducing_gap=3)
         if size != look.size:

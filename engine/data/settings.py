@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
 from ganforge.errors import UserError
 
@@ -14,12 +14,20 @@ PAIRED = ("colorize", "translate")  # the tasks that make an image of an image
 FITTING = ("fit", "resample", "background")  # with size and channels, how a model's pictures were made
 
 
+def _is_encoding(name: str) -> bool:
+    try:
+        return b"a.png".decode(name) == "a.png"
+    except (LookupError, ValueError):
+        return False
+
+
 @dataclass(frozen=True)
 class DataSettings:
     # What is learned from them
     task: Literal["generate", "colorize", "translate", "classify"] = "generate"
     unlabeled: str = ""  # a classifier's further images, whose folders mean nothing
-    pairs: Literal["auto", "left-right", "right-left"] = "auto"  # input and target, in one image
+    # Input and target: the halves of one image, or a photo and its mask
+    pairs: Literal["auto", "left-right", "right-left", "photo-mask", "mask-photo"] = "auto"
     validation: float = 0.08  # share of a paired task's images that is held out, to choose the best model
 
     # What a picture looks like
@@ -31,6 +39,12 @@ class DataSettings:
     resample: Literal["smooth", "nearest", "soft"] = "smooth"  # nearest keeps pixel art crisp; soft blurs
     background: int = 255  # grey level of padding, and behind transparency
     white_level: float | Literal["auto"] = "auto"  # the value that is white in 16-bit and float images
+
+    # How files and folders are read
+    layout: Literal["auto", "classes", "inner-classes", "legacy"] = "auto"
+    labels_file: str = ""  # a CSV file of images and their classes
+    class_names: str = ""  # a CSV file of classes and their names
+    zip_encoding: str = ""  # of the names in a zip that does not use UTF-8, such as gbk
 
     # Which pictures
     classes: tuple[str, ...] = ()  # none named: all
@@ -50,6 +64,15 @@ class DataSettings:
     def paired(self) -> bool:
         return self.task in PAIRED
 
+    @property
+    def patterns(self) -> dict[str, tuple[str, ...]]:
+        return {key: getattr(self, key) for key in ("include", "exclude") if getattr(self, key)}
+
+    def unchosen(self) -> Self:
+        """The settings for another folder's images, all of which are wanted and whose classes are not."""
+        every = replace(self, classes=(), include=(), exclude=(), split="all", holdout=0.0)
+        return replace(every, labels_file="", class_names="")
+
     def __post_init__(self) -> None:
         sized = self.size == "auto" or all(1 <= side <= MAX_SIDE for side in self.size)
         rules = {
@@ -61,6 +84,7 @@ class DataSettings:
             "background": (0 <= self.background <= 255, "between 0 and 255"),
             "white_level": (self.white_level == "auto" or 0 < self.white_level < math.inf, "above 0"),
             "holdout": (0 <= self.holdout < 1, "at least 0 and below 1"),
+            "zip_encoding": (_is_encoding(self.zip_encoding or "utf-8"), "an encoding, such as gbk"),
             "memory_gb": (self.memory_gb == "auto" or 0 < self.memory_gb < math.inf, "above 0"),
             "cache_gb": (0 < self.cache_gb < math.inf, "above 0"),
             "workers": (0 <= self.workers <= 1024, "between 0 and 1024"),

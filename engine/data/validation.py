@@ -1,23 +1,32 @@
 """The images that a paired task keeps out of training, to choose its best checkpoint on."""
 
 import math
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
 from ganforge.data.pictures import Look, decode, window
-from ganforge.data.selection import lot
+from ganforge.data.selection import lot, nfc
 from ganforge.data.sources import Source, digest
 from ganforge.errors import UserError
 
 MOST = 64
 
 
-def held_out(source: Source, look: Look, share: float) -> tuple[Source, dict[str, np.ndarray]]:
-    """The rest of `source`, and the usable pictures whose names draw the lowest lots."""
+def held_out(
+    source: Source, look: Look, share: float, before: Collection[str] = ()
+) -> tuple[Source, dict[str, np.ndarray]]:
+    """The rest of `source`, and the usable pictures whose names draw the lowest lots.
+
+    A resumed run keeps those that it held `before`, as far as the data still has them.
+    """
     held, count, skipped = dict[str, np.ndarray](), min(math.ceil(share * len(source.names)), MOST), {}
-    for name in sorted(source.names, key=lot):
+    known = set(map(nfc, before))
+    again = [name for name in source.names if source.key(name) in known]
+    count = len(again) or count
+    for name in sorted(again or source.names, key=lambda name: lot(source.key(name))):
         with suppress(OSError):  # an unusable image stays, and is reported with the others
             try:
                 held[name] = window(

@@ -16,7 +16,7 @@ from ganforge.data.selection import listed, lot
 from ganforge.data.settings import Say
 from ganforge.data.sources import Data, printable
 from ganforge.errors import UserError
-from ganforge.files import write_atomic
+from ganforge.files import create
 from ganforge.metrics.sets import Options, unseen
 from ganforge.pictures import as_image, opaque, png
 
@@ -85,7 +85,7 @@ def evaluate(
         raise UserError(printable(f"the model has no class {listed(map(repr, unknown))}; see --set classes"))
     rows = [row for row, label in enumerate(source.labels) if label]
     rows = (
-        sorted(sorted(rows, key=lambda row: lot(source.names[row]))[: options.count])
+        sorted(sorted(rows, key=lambda row: lot(source.key(source.names[row])))[: options.count])
         if options.count
         else rows
     )
@@ -104,7 +104,7 @@ def evaluate(
         raise source.nothing_usable({})
     for line in source.remarks([], {}, most=10):
         say(line)
-    write_atomic(picture, png(_confusion(counts, faces)))
+    create(picture, png(_confusion(counts, faces)))
     truths, answers = Counter[int](), Counter[int]()
     others: list[dict[str, int]] = [{} for _ in numbers]
     for (truth, answer), n in counts.most_common():

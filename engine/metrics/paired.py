@@ -20,7 +20,7 @@ from ganforge.data.selection import lot
 from ganforge.data.settings import Say
 from ganforge.data.sources import Data, Source
 from ganforge.errors import UserError
-from ganforge.files import write_atomic
+from ganforge.files import create
 from ganforge.metrics.distances import Gaussian, frechet
 from ganforge.metrics.evaluation import FEWEST, check_count
 from ganforge.metrics.features import SIDE, as_colour, network
@@ -71,7 +71,7 @@ def _pairs(
     model: Translator, source: Source, look: Look, skipped: dict[str, str]
 ) -> Iterator[tuple[np.ndarray, ...]]:
     """Whole inputs and targets, in a fixed, shuffled order."""
-    for name in sorted(source.names, key=lot):
+    for name in sorted(source.names, key=lambda name: lot(source.key(name))):
         try:
             decode(raw := source.read(name), look, name in source.maybe_masks)  # skips what training would
             whole = raw.target if isinstance(raw, Pair) else raw
@@ -115,7 +115,7 @@ def evaluate(
                 features.append(net.run(as_colour(torch.from_numpy(squares)).to(options.device)).float())
     for line in source.remarks([], skipped, most=10):
         say(line)
-    write_atomic(picture, png(triplets(*map(np.array, zip(*shown, strict=True)))))
+    create(picture, png(triplets(*map(np.array, zip(*shown, strict=True)))))
     sets = torch.stack(features, 1) if features else ()
     gaussians, judged = (
         dict(zip(fidelities, map(Gaussian.of, sets), strict=False)),

@@ -1,5 +1,6 @@
 """`eval` opens two sets, and has them judged: a model's or a folder's pictures, and the real ones."""
 
+import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing, suppress
@@ -17,6 +18,7 @@ from ganforge.data.dataset import Dataset, open_dataset
 from ganforge.data.folders import cache_root
 from ganforge.data.order import in_proportion
 from ganforge.data.pictures import open_image
+from ganforge.data.selection import nfc
 from ganforge.data.settings import MAX_SIDE, DataSettings, Say
 from ganforge.data.sources import Data, Source, open_source
 from ganforge.errors import UserError
@@ -38,6 +40,11 @@ class Options:
     device: torch.device
 
 
+def _lenient(given: Mapping[str, Any]) -> bool:
+    """A run's own patterns need not match anything in the data that judges it."""
+    return not given.keys() & {"include", "exclude"}
+
+
 def evaluate(
     subject: Model | Path, data: Data, config: Config, settings: Mapping[str, Any], options: Options,
     picture: Path, say: Say,
@@ -56,18 +63,20 @@ def evaluate(
             for key in (key for key in shape if given.get(key, "auto") not in (shape[key], "auto")):
                 raise UserError(f"{key} is the model's own, {shape[key]}; leave the setting out")
             say(f"Evaluating step {subject.step:,} with {subject.backend}")
-            real = opened(stack, data, config.updated(shape), (), say)
+            real = opened(stack, data, config.updated(shape), (), say, _lenient(given))
             generated = of_model(subject, options.count or COUNT, options.seed, real)
         else:
-            every = replace(config, classes=(), include=(), exclude=(), split="all", holdout=0.0)
+            every = config.unchosen()
             size = own_size(subject, every, say) if given.get("size", "auto") == "auto" else config.size
             # Neither set may hold the other, if one folder lies inside the other.
             outer = (
                 []
-                if isinstance(data, np.ndarray) or Path(data).resolve() == subject.resolve()
+                if isinstance(data, np.ndarray) or os.path.realpath(data) == os.path.realpath(subject)
                 else [Path(data)]
             )
-            real = opened(stack, data, replace(config, size=size), [subject] * bool(outer), say)
+            real = opened(
+                stack, data, replace(config, size=size), [subject] * bool(outer), say, _lenient(given)
+            )
             folder = opened(stack, subject, replace(every, size=size, channels=real.channels), outer, say)
             generated = of_data(folder, options.count or MOST, "generated images")
         # Each pass over the files cuts new patches.
@@ -92,13 +101,15 @@ def unseen(
     pile = [Path(run.config.unlabeled)] if run and run.config.unlabeled else []
     if not asked:
         splits = (
-            {"test"} if config.holdout else open_source(data, replace(config, split="all"), pile, say).splits
+            {"test"}
+            if config.holdout
+            else open_source(data, replace(config, split="all"), pile, say, True).splits
         )
         config = replace(config, split="test" if "test" in splits else "val" if "val" in splits else "train")
-    source = open_source(data, config, pile, say)
+    source = open_source(data, config, pile, say, _lenient(given))
     if run and run.held and not asked and run.config.split in ("all", config.split):
-        held = set(run.held)
-        rows = [row for row, name in enumerate(source.names) if (name in held) == config.paired]
+        held = set(map(nfc, run.held))
+        rows = [row for row, name in enumerate(source.names) if (source.key(name) in held) == config.paired]
         if not rows:
             raise UserError("all those images were trained on; give other --data, or --set split=train")
         names, labels = ([each[row] for row in rows] for each in (source.names, source.labels))
@@ -114,10 +125,15 @@ def unseen(
 
 
 def opened(
-    stack: ExitStack, data: Data, settings: DataSettings, exclude: Iterable[Path], say: Say
+    stack: ExitStack,
+    data: Data,
+    settings: DataSettings,
+    exclude: Iterable[Path],
+    say: Say,
+    lenient: bool = True,
 ) -> Dataset:
     """On the CPU, so that every device sees the same pixels."""
-    dataset = open_dataset(data, settings, device="cpu", exclude=exclude, say=say)
+    dataset = open_dataset(data, settings, device="cpu", exclude=exclude, say=say, lenient=lenient)
     return stack.enter_context(closing(dataset))
 
 

@@ -10,7 +10,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from ganforge.data import cache, decoding, limits, trees
+from ganforge.data import cache, decoding, limits
+from ganforge.data.sources import trees
 from ganforge.errors import UserError
 
 ENTRY_GB = 40 * 8 * 8 / 1e9

@@ -14,11 +14,10 @@ def test_the_report_and_the_images_are_what_training_sees(user):
     user.put("a/bad.jpg", b"junk")
     out = user.folder / "seen"
     assert user.inspect(out=out, size=(20, 12)).lines() == [
-        "Images: 3, trained at 20x12x3",
+        "Images: 3 in 2 classes, trained at 20x12x3",
         "Sizes: 48x32 to 90x60, median 90x60",
-        "Classes: 2",
-        "  a: 2",
-        "  z: 1",
+        "Classes: a (2), z (1)",
+        "Left out: 0 masks, 0 of the test split, 1 damaged or unusable",
         "Skipped files: 1",
         "  a/bad.jpg: not an image, or one in a format that must first be converted to JPEG",
         "Exact duplicates: 1",
@@ -45,5 +44,5 @@ def test_names_reach_the_terminal_as_text(user):
     user.put("[red]\x1b[2J/a.png")
     user.put(os.fsdecode(b"caf\xe9/a.png"))
     text = "\n".join(user.inspect().lines())
-    assert "  [red]\\x1b[2J: 1" in text and "  caf\\xe9: 1" in text and text.isascii()
+    assert "[red]\\x1b[2J (1)" in text and "caf\\xe9 (1)" in text and text.isascii()
     assert user.open().count == user.open().count == 2

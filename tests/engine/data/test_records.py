@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from ganforge.data.records import parse_cifar, parse_gnt, parse_idx, parse_npy
+from ganforge.data.sources.records import parse_cifar, parse_gnt, parse_idx, parse_npy
 from ganforge.errors import UserError
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)

@@ -8,8 +8,9 @@ from itertools import product
 import numpy as np
 import pytest
 
-from ganforge.data import sources, trees
+from ganforge.data import sources
 from ganforge.data.settings import DataSettings
+from ganforge.data.sources import trees
 from ganforge.errors import UserError
 
 
@@ -57,7 +58,8 @@ def test_masks_are_left_out_but_a_namesake_photo_is_not(user):
     user.put("a.png", np.eye(32, dtype=np.uint8) * 255)
     user.put("alone.png", np.eye(32, dtype=np.uint8) * 255)
     report = user.inspect()
-    assert report.count == 4 and list(report.skipped) == ["a.png"] and "mask" in report.skipped["a.png"]
+    assert report.count == 4 and report.source.masks == {"a.jpg": ["a.png"]}
+    assert "Left out: 1 masks" in "".join(report.lines())
 
 
 def test_odd_classes_are_reported_and_labels_equal_the_typed_name(user):

@@ -109,7 +109,8 @@ def test_inception_is_torch_fidelitys_and_only_its_full_count_is_fid(judge, tmp_
         seen.append((images.dtype, images.shape[1:], net.training, forward(net, images[:1])[0].shape))
         return (images.flatten(1)[:, :2048].float(),)
 
-    monkeypatch.setattr(module, "load_state_dict_from_url", lambda *_, **__: {})
+    torch.save({}, tmp_path / "weights.pth")
+    monkeypatch.setattr("ganforge.hub.download", lambda *_: tmp_path / "weights.pth")
     monkeypatch.setattr(module.FeatureExtractorInceptionV3, "load_state_dict", lambda *_: None)
     monkeypatch.setattr(module.FeatureExtractorInceptionV3, "forward", small)
     subject, real = folder_of(tmp_path / "subject", scenes(0, 12)), scenes(1, 12)

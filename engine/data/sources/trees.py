@@ -10,15 +10,24 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from ganforge.data.selection import listed
 from ganforge.errors import UserError
 
 MAX_MEMBER_BYTES = 2 << 30
 MAX_EXPANSION = 200  # of an archive that unpacks to over 1 GiB
+MAX_DEPTH = 100  # of folders inside folders
 LITTER = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini"}
 
 
 def _hidden(part: str) -> bool:
     return part.startswith(".") or part in LITTER
+
+
+def _check_depth(root: str, name: str) -> None:
+    if name.count("/") > MAX_DEPTH:
+        raise UserError(
+            f"{root} holds folders over {MAX_DEPTH} deep, in {name[:40]}... Move their images up."
+        )
 
 
 class Folder:
@@ -29,6 +38,7 @@ class Folder:
         self.files: dict[str, tuple[int, int]] = {}  # path inside: bytes, and a number that any edit changes
         self.folders: set[str] = set()  # each ends with a slash
         self.unreadable: dict[str, str] = {}  # path inside: why
+        self.notes: list[str] = []
         seen, barred = set[str](), [path for path in exclude if not root.is_relative_to(path)]
         queue = deque([("", root)])  # real folders join at the front, links at the back
         while queue:
@@ -48,6 +58,7 @@ class Folder:
             seen.add(str(path))
 
     def _list(self, prefix: str, path: Path, queue: deque[tuple[str, Path]]) -> None:
+        _check_depth(self.root, prefix)
         self.folders.add(prefix)
         for entry in sorted(os.scandir(path), key=lambda entry: entry.name):
             if _hidden(entry.name):
@@ -77,7 +88,7 @@ class Folder:
 class Archive:
     """The same view of a zip file. Nothing is extracted."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, encoding: str) -> None:
         self.root, self._bytes = str(path), path.stat().st_size
         try:
             self._handles = {os.getpid(): zipfile.ZipFile(path)}
@@ -86,19 +97,23 @@ class Archive:
         self._members: dict[str, zipfile.ZipInfo] = {}
         self.folders: set[str] = set()
         self.unreadable: dict[str, str] = {}
+        repeated = []
         for member in self._handles[os.getpid()].infolist():
-            name = member.filename
-            if not member.flag_bits & 0x800:  # macOS and Info-ZIP write UTF-8 without this flag
-                with suppress(UnicodeError):
-                    name = name.encode("cp437").decode()
+            name = self._name(member, encoding)
             parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".")]
             inside, is_folder = "/".join(parts), name.endswith(("/", "\\"))
             if ".." in parts or ntpath.splitdrive(inside)[0]:
                 self.unreadable[name] = "its path leads out of the archive"
             elif parts and not any(map(_hidden, parts)):
+                _check_depth(self.root, inside)
                 self.folders.update("/".join(parts[:n]) + "/" for n in range(1, len(parts) + is_folder))
                 if not is_folder:
+                    repeated += [inside] if inside in self._members else []
                     self._members[inside] = member
+        lost = (
+            f"Files left out because the zip repeats their names: {len(repeated):,} ({listed(repeated, 3)})"
+        )
+        self.notes = [lost] if repeated else []
         self.files = {name: (member.file_size, member.CRC) for name, member in self._members.items()}
         total = sum(size for size, _ in self.files.values())
         if total > max(1 << 30, MAX_EXPANSION * self._bytes):
@@ -106,6 +121,22 @@ class Archive:
                 f"{path} unpacks to {total / 1e9:.1f} GB, over {MAX_EXPANSION} times its size. "
                 "If you trust it, unzip it and use the folder."
             )
+
+    def _name(self, member: zipfile.ZipInfo, encoding: str) -> str:
+        """A zip does not say how its names are encoded, unless it flags them as UTF-8."""
+        if member.flag_bits & 0x800 or member.filename.isascii():
+            return member.filename
+        raw = member.orig_filename.encode("cp437")  # as which zipfile has read them
+        # macOS and Info-ZIP write UTF-8 without the flag. Short names in GBK can pass for it too.
+        for each in ("utf-8", encoding) if encoding == "cp437" else (encoding or "utf-8",):
+            with suppress(UnicodeError):
+                return raw.decode(each)
+        if raw.rpartition(b"/")[0].isascii():  # a file's own name is no class
+            return member.filename
+        raise UserError(
+            f"The folder names in {self.root}, such as {raw!r}, are not {encoding or 'UTF-8'}. "
+            "Set zip_encoding to their encoding: gbk for Chinese Windows, cp932 for Japanese, or cp850."
+        )
 
     def read(self, name: str) -> bytes:
         member = self._members[name]

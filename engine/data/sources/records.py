@@ -19,7 +19,7 @@ import numpy as np
 
 from ganforge.data.levels import WhiteLevel, array_range, to_uint8
 from ganforge.data.settings import MAX_SIDE
-from ganforge.data.trees import MAX_MEMBER_BYTES, Tree
+from ganforge.data.sources.trees import MAX_MEMBER_BYTES, Tree
 from ganforge.errors import UserError
 
 Buffer = bytes | mmap.mmap

@@ -1,0 +1,161 @@
+"""The split and the class of each folder, from its name and from the folders beside and below it."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from itertools import combinations
+from typing import NamedTuple
+
+from ganforge.data.selection import class_name, listed
+from ganforge.data.sources.words import ASIDE, FILLERS, SPLITS, Ambiguous, made_of, split_name
+from ganforge.errors import UserError
+
+Node = dict[str, "Node"]  # a folder's subfolders; the key "" says that it holds images itself
+OTHER = "other"  # the split of what lies beside `train` and names none, which only split=all uses
+NUMBERED = re.compile(rf"(?:.*/)?({'|'.join(SPLITS)})[-_ ]?\d+\.\w+", re.IGNORECASE)  # such as test_12.png
+
+
+class Place(NamedTuple):
+    split: str
+    label: str  # "" for none
+
+
+def places(folders: Iterable[str], layout: str, classless: bool) -> dict[str, Place]:
+    """Reads each path as wrapping folders, a split and a class, of which any may be absent.
+
+    In `classless` data no class can be mistaken for a split, and all that is not held out is for training.
+    """
+    root: Node = {}
+    for folder in folders:
+        node = root
+        for part in (*filter(None, folder.split("/")), ""):
+            node = node.setdefault(part, {})
+    if layout == "classes":
+        found = [(folder, "train", tuple(filter(None, folder.split("/")))) for folder in folders]
+    else:
+        found = list(_walk(root, (), "train", (), locked=False, careful=layout == "auto" and not classless))
+    paths, depth = [rest for _, split, rest in found if rest or split == "train"], 0
+    while paths and all(len(rest) > depth + 1 and rest[depth] == paths[0][depth] for rest in paths):
+        depth += 1
+    at = -1 if layout == "inner-classes" else depth
+    return {
+        folder: Place(
+            "train" if classless and split == OTHER else split, class_name(rest[at]) if rest else ""
+        )
+        for folder, split, rest in found
+    }
+
+
+def _walk(
+    node: Node, path: tuple[str, ...], split: str, rest: tuple[str, ...], locked: bool, careful: bool
+) -> Iterator[tuple[str, str, tuple[str, ...]]]:
+    """Each folder of images, its split, and the `rest` of its path, among which is its class.
+
+    Inside a split, which is then `locked`, a folder may have any name. The walk is `careful` down to
+    the first fork, where a wrong guess would make classes of splits.
+    """
+    inner = {name: child for name, child in node.items() if name}
+    if locked and len(inner) > 1 and _divided(inner) and not any(split_name(n).rest for n in inner):
+        raise UserError(
+            f"The split {'/'.join(path)} is itself divided into {listed(inner)}. Give it as DATA."
+        )
+    splits = {} if locked else _splits(inner, careful)
+    beside = OTHER if "train" in splits.values() else split
+    if "" in node:
+        yield "/".join(path), beside, rest
+    # The names of trainA and trainB hold a class too.
+    kinds = Counter(split for split, _ in {split_name(name) for name in splits})
+    for name, child in inner.items():
+        own, alone = splits.get(name, beside), len(inner) - len(splits) == 1
+        if name in splits:
+            label = ("_".join(_spelt(name)),) if max(kinds.values()) > 1 and split_name(name).rest else ()
+        else:
+            repeats = (name,) == path[-1:] or split_name(name) == (split, ())
+            wraps = alone and (made_of(name, FILLERS) or (repeats and not rest))
+            label = () if wraps or own == OTHER != split else (name,)
+        lone = len(inner) == 1
+        lock = locked or (not lone and (name in splits or own == OTHER))
+        yield from _walk(child, (*path, name), own, rest + label, lock, careful and lone)
+
+
+def _spelt(name: str) -> list[str]:
+    """The other words of a split's name, in the case that they have there."""
+    return [name[name.lower().rfind(word) :][: len(word)] for word in split_name(name).rest]
+
+
+def _below(name: str, node: Node) -> frozenset[str]:
+    """The subfolders that could be classes, past any that only wrap them."""
+    while len(node) == 1:
+        [(only, child)] = node.items()
+        if not (only == name or made_of(only, FILLERS) or split_name(only) == (split_name(name).split, ())):
+            break
+        name, node = only, child
+    return frozenset(node) - {""}
+
+
+def _divided(names: Collection[str]) -> bool:
+    """Whether two of the names differ only in their split."""
+    named = {each for each in map(split_name, names) if each.split}
+    return len(named) > len({rest for _, rest in named})
+
+
+def _splits(inner: Node, careful: bool) -> dict[str, str]:
+    """Those of some sibling folders that are splits. A class may be called `train` or `test_tube`."""
+    named = {name: each for name in inner if (each := split_name(name)).split}
+    if not (named or careful):
+        return {}
+    every = {name: each.split for name, each in named.items()}
+    trains = [name for name in named if every[name] == "train"]
+    others = [name for name in inner if name not in named and not made_of(name, ASIDE)]
+    below = {name: _below(name, child) for name, child in inner.items()}
+
+    def shares(name: str, siblings: Iterable[str]) -> bool:
+        return any(below[name] & below[sibling] for sibling in siblings if sibling != name)
+
+    def doubt(names: Iterable[str], what: str = "splits") -> None:
+        if careful:
+            cure = "give the folder to train on as DATA, or leave the others out with exclude"
+            raise Ambiguous(f"Among the folders {listed(inner)}: {listed(names)} may be {what}.", cure)
+
+    held = [name for name in named if name not in trains]
+    if mirrors := [
+        name for name in held if below[name] & (inner.keys() - {name}) and not shares(name, trains)
+    ]:
+        return {name: every[name] for name in mirrors}  # test/cat and test/dog, beside cat and dog
+    if _divided(named) or (not others and any(shares(name, trains) for name in held)):
+        if any(not below[name] for name in others) and not any(below[name] for name in named):
+            doubt(named)
+        return every
+    if plain := [name for name in held if not named[name].rest]:
+        rest = [name for name in (*others, *named) if name not in plain]
+        if rest and not any(shares(name, rest) for name in plain):
+            doubt(plain, "held out")
+        return {name: every[name] for name in plain}
+    if len(named) == 1 and not others and (len(inner) == 1 or below[next(iter(named))]):
+        return {name: each.split for name, each in named.items() if not each.rest}
+    if len({*every.values()}) > 1 and not others:
+        doubt(named)
+        return every
+    nested = [name for name in inner if below[name]]
+    if len(nested) == 1 and nested[0] in trains and len(below[nested[0]]) > 1:
+        doubt(nested, "the training split")
+    twins = Counter(each for each in below.values() if len(each) > 1 and not _divided(each))
+    few = combinations(twins, 2) if len(inner) <= 8 else ()  # a small split may lack some classes
+    shared = [each for each, count in twins.items() if count > 1] + [a for a, b in few if a < b or b < a]
+    if careful and shared:
+        raise Ambiguous(
+            f"The folders {listed(name for name in inner if below[name] & shared[0])} hold the same "
+            f"subfolders ({listed(sorted(shared[0]), 3)}), so they may be splits or separate sets.",
+            "give one as DATA, or use them all with layout=inner-classes",
+        )
+    return {}
+
+
+def numbered(names: list[str]) -> dict[str, str]:
+    """Each image's split, if all have names such as `train_12.png` and `test_3.png`."""
+    found = {}
+    for name in names:
+        if not (match := NUMBERED.fullmatch(name)):
+            return {}
+        found[name] = SPLITS[match[1].lower()]
+    return found
