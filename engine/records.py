@@ -123,7 +123,8 @@ class Records:
         self.interim |= {header.step} if interim else set()
         saved = self.run.saved()
         scheduled = [step for step in saved if step not in self.interim]
-        self.run.remove(saved.keys() - {self.best, *scheduled[-header.config.keep_checkpoints :]})
+        newest = scheduled[-header.config.keep_checkpoints :]
+        self.run.remove(saved.keys() - {self.best, *header.kept, *newest})
 
     def draw(self, header: Header, model: Trained | None = None) -> None:
         """The first images of seed 0, or what the monitor shows of a model that takes images."""
