@@ -3,6 +3,7 @@ import tomllib
 import numpy as np
 import pytest
 
+import ganforge
 from ganforge import UserError
 from ganforge.config import Config
 
@@ -64,3 +65,17 @@ def test_a_new_budget_replaces_the_old():
 def test_toml_round_trip():
     config = Config().updated({"classes": ['"永\\', "😀\n"], "size": "9x5", "lr_g": 1e-5, "steps": 0})
     assert Config().updated(tomllib.loads(config.to_toml())) == config
+
+
+@pytest.mark.parametrize("key", ["epochs", "clip", "ema_half_life_images"])
+def test_a_number_that_would_overflow_is_refused(key):
+    with pytest.raises(UserError, match=f"{key} must be from 0 to"):
+        Config().updated({key: "1e308"})
+
+
+def test_the_largest_numbers_that_are_accepted_train(pictures, tiny, tmp_path):
+    endless = ("memory_gb", "cache_gb", "white_level", "gradient_cap", "aid_after_images", "keep_checkpoints")
+    settings = dict.fromkeys((*endless, "checkpoint_every_minutes", "grid_every_steps"), 1e308)
+    settings |= {"clip": 1e38, "ema_half_life_images": 1e38, "loader": "cache"}
+    assert ganforge.load(ganforge.train(pictures, tmp_path, steps=2, **tiny, **settings)).step == 2
+    assert Config().updated({"epochs": 1e200, "batch": 1}).total_steps(10**9) == pytest.approx(1e209)

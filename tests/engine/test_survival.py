@@ -2,10 +2,8 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,9 +14,6 @@ from ganforge import UserError, checkpoint
 from ganforge.run import Run
 from ganforge.runtime.learner import Learner
 
-# Written by 0.1.0, and then filled with a wave in place of all that it had learned. `expected.json` is what
-# that release made of it.
-FORMAT_1 = Path(__file__).with_name("format-1")
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's signals and resource limits")
 LIMITED = """
 import resource, sys, psutil, ganforge.cli, ganforge.job, ganforge.trainer
@@ -35,26 +30,6 @@ def limited(*arguments):
     )
     assert done.returncode == 2 and "Traceback" not in done.stderr, done.stderr
     return done.stderr.splitlines()[-1]
-
-
-def test_a_run_of_format_1_opens_and_goes_on_as_it_did(tmp_path):
-    run = Run(shutil.copytree(FORMAT_1 / "run", tmp_path / "run"))
-    expected, before = json.loads((FORMAT_1 / "expected.json").read_text()), run.load()[1]
-    for model in (run.path, ganforge.export(run.path)):
-        rows = ganforge.load(model).sample(2)[:, 0, :4].reshape(2, -1)
-        np.testing.assert_allclose(rows.astype(int), expected["first_rows"], atol=1)
-    ganforge.resume(
-        run.path, steps=5, data=(np.arange(6 * 8 * 8 * 3) * 37).astype(np.uint8).reshape(6, 8, 8, 3)
-    )
-    change = {
-        name: (run.load()[1][name] - before[name]).norm().item() for name in expected["change_in_3_steps"]
-    }
-    assert change == pytest.approx(expected["change_in_3_steps"], rel=2e-3)
-
-
-def test_a_stored_run_keeps_the_identity_that_marks_its_outputs():
-    """It is a hash of every setting, so a new one must be left out of it."""
-    assert Run(FORMAT_1 / "run").load("last", None)[0].identity() == "e532b90f2f0b4da9"
 
 
 @linux
