@@ -31,6 +31,8 @@ Data = Annotated[str, Argument(metavar="DATA", help="A folder or zip of images, 
 RunFolder = Annotated[str, Argument(metavar="RUN", help="A run folder.")]
 ModelPath = Annotated[str, Argument(metavar="MODEL", help="A run folder or an exported .onnx file.")]
 Inputs = Annotated[list[str], Argument(metavar="INPUT...", help="Images, and folders of them.")]
+Recipe = Annotated[str, Option(metavar="NAME|FILE.toml", help="See `ganforge recipes`.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Seed = Annotated[int, Option(metavar="S", help="Each seed is an endless series of images.")]
 Class = Annotated[str | None, Option("--class", metavar="NAME", help="[default: each class in turn]")]
 Truncation = Annotated[float, Option(metavar="T", help="Below 1, images are more typical and less varied.")]
@@ -96,7 +98,7 @@ def _options(
 def train(
     data: Data,
     out: Annotated[str | None, Option(metavar="RUN", help="A new folder. [default: under runs/]")] = None,
-    recipe: Annotated[str, Option(metavar="NAME|FILE.toml", help="See `ganforge recipes`.")] = "dcgan",
+    recipe: Recipe = "dcgan",
     size: Size = None,
     batch: Annotated[int | None, Option(metavar="N", help="Images a step.")] = None,
     seed: Annotated[int | None, Option(metavar="S", help="Of the weights, noise and data order.")] = None,
@@ -233,7 +235,7 @@ def classify(
 def eval(
     model: Annotated[str, Argument(metavar="MODEL|DIR", help="A run, an .onnx file or a folder of images.")],
     data: Annotated[str, Option("--data", metavar="DATA", help="The real images.")],
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    as_json: Json = False,
     out: Annotated[str | None, Option(metavar="FILE.png", help="A picture of the result.")] = None,
     count: Annotated[
         int | None, Option(metavar="N", help="Images to judge. [default: 2000, or all of DIR]")
@@ -279,12 +281,17 @@ def export(
 @app.command()
 def inspect(
     data: Data,
+    recipe: Recipe = "dcgan",
     size: Size = None,
     out: Annotated[str | None, Option(metavar="DIR", help="Write each image as training sees it.")] = None,
+    as_json: Json = False,
+    every: Annotated[bool, Option("--all", help="List every file, not a few of each remark.")] = False,
+    device: Annotated[str | None, Option(metavar="cpu|cuda", help="Whose settings in the recipe.")] = None,
     pairs: Set = None,
 ) -> None:
     """Show what training will see of your images."""
-    _print("\n".join(ganforge.inspect(data, out, **_settings(pairs, size=size)).lines()))
+    report = ganforge.inspect(data, out, recipe=recipe, device=device, **_settings(pairs, size=size))
+    _print(json.dumps(report.as_json(every)) if as_json else "\n".join(report.lines(every)))
 
 
 @app.command()

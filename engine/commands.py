@@ -11,6 +11,7 @@ from ganforge.classifier import Classifier, Verdict
 from ganforge.config import Config
 from ganforge.errors import UserError
 from ganforge.export.description import PRECISIONS
+from ganforge.export.driver import sees_gpu
 from ganforge.files import create, expanded, make_way, refuse_taken, refuse_unwritable, unused
 from ganforge.model import Model
 from ganforge.pictures import png
@@ -268,11 +269,15 @@ def export(
     return path
 
 
-def inspect(data: Any, out: str | Path | None = None, **settings: Any) -> "Report":
-    """Report what training would see of `data`; with `out`, also write those images."""
+def inspect(
+    data: Any, out: str | Path | None = None, *, recipe: str | Path = DEFAULT_RECIPE,
+    device: str | None = None, **settings: Any,
+) -> "Report":  # fmt: skip
+    """Report what `train` would see of `data`, given the same keywords. With `out`, write those images."""
     from ganforge.data.inspection import inspect as inspect_data
 
-    config = recipe_files.read(DEFAULT_RECIPE)["cpu"].updated(settings)
+    on_cpu = device == "cpu" or (device is None and not sees_gpu())  # known without importing torch
+    config = recipe_files.read(recipe)["cpu" if on_cpu else device_of(device).type].updated(settings)
     return inspect_data(readable(data), config, expanded(out) if out else None, say)
 
 

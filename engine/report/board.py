@@ -4,13 +4,20 @@ from pathlib import Path
 
 import numpy as np
 
+from ganforge.errors import UserError
+
 
 class Board:
     def __init__(self, folder: Path, step: int) -> None:
         """Hides what a killed run logged after the checkpoint at `step`."""
         from torch.utils.tensorboard import SummaryWriter
 
-        self.writer = SummaryWriter(str(folder), purge_step=step + 1 if step else None, flush_secs=10)
+        try:
+            self.writer = SummaryWriter(str(folder), purge_step=step + 1 if step else None, flush_secs=10)
+        except UnicodeEncodeError:
+            raise UserError(
+                f"TensorBoard needs a path that is UTF-8; rename {folder.parent}, then `ganforge resume` it"
+            ) from None
 
     def log(self, row: dict[str, float]) -> None:
         for name in row.keys() - {"step", "weight_hashes"}:

@@ -1,6 +1,7 @@
 import io
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from PIL import Image
 import ganforge
 from ganforge.classifier import Verdict
 from ganforge.cli import main
+from ganforge.export.driver import sees_gpu
 from ganforge.run import Run
 from ganforge.signals import stop_signals
 
@@ -225,3 +227,42 @@ import ganforge.export.session
 """
     env = {key: value for key, value in os.environ.items() if key != "ORT_DISABLE_TELEMETRY"} | given
     assert subprocess.check_output([sys.executable, "-c", script], env=env, text=True).strip() == found
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs names that are bytes")
+def test_a_folder_name_that_is_not_utf8_holds_a_run_and_its_results(cli, flags, pictures, tmp_path):
+    run, out = (tmp_path / os.fsdecode(name) for name in (b"run\xe9", b"out\xff"))
+    for command in (
+        ("train", pictures, "--out", run, "--steps", 1, "--set", f"cache_dir={out}-cache", *flags),
+        ("resume", run, "--steps", 2),
+        ("export", run),
+        ("sample", run / "generator.onnx", "--count", 2, "--out", out),
+    ):
+        status, _, err = cli(*command)
+        assert status == 0, err
+    assert len(os.listdir(out)) == 2 and Run(run).load()[0].config.cache_dir == f"{out}-cache"
+
+
+def test_inspect_takes_the_recipe_as_train_does_and_fills_its_cache(cli, flags, classes, tmp_path):
+    (recipe := tmp_path / "mine.toml").write_text('classes = ["b"]\n[cpu]\nsize = 12\n[cuda]\nsize = 16')
+    shared = [classes, "--recipe", recipe, "--device=cpu", f"--set=cache_dir={tmp_path / 'cache'}"]
+    status, out, err = cli("inspect", *shared, "--json")
+    found = json.loads(out)
+    assert (status, found["count"], found["classes"], found["size"]) == (0, 10, {"b": 10}, [12, 12])
+    others = [flag for flag in flags if "size=" not in flag]
+    status, _, later = cli("train", *shared, *others, "--steps", 0, "--out", tmp_path / "run")
+    assert (status, "Decoding" in err, "Decoding" in later) == (0, True, False)
+
+
+def test_inspect_lists_every_file_only_if_asked(cli, pictures, tmp_path):
+    data = shutil.copytree(pictures, tmp_path / "data")
+    for number in range(30):
+        (data / f"broken{number}.png").write_bytes(b"no picture")
+    for form in ([], ["--json"]):
+        few, every = (cli("inspect", data, *form, *more)[1] for more in ([], ["--all"]))
+        assert 0 < few.count("broken") < 30 <= every.count("broken")
+
+
+@pytest.mark.skipif(sees_gpu(), reason="only torch knows whether it can use a GPU that is there")
+def test_inspect_does_not_import_torch(pictures):
+    assert "torch" not in imported_by("inspect", pictures)

@@ -6,6 +6,7 @@ import pytest
 
 import ganforge
 from ganforge.report import page as report
+from ganforge.report.board import Board
 from ganforge.report.charts import chart
 from ganforge.run import Run
 from ganforge.runtime.plan import Plan
@@ -94,3 +95,9 @@ def test_rows_with_missing_or_odd_values_are_left_out_of_the_charts(trained_copy
     ganforge.resume(run.path, steps=21)
     text = run.report_file.read_text("utf-8")
     assert "Finished at step 21" in text and text.count("<svg") == 4
+
+
+def test_tensorboard_names_a_path_that_it_cannot_take(tmp_path):
+    pytest.importorskip("tensorboard")
+    with pytest.raises(ganforge.UserError, match="needs a path that is UTF-8"):
+        Board(tmp_path / "run\udce9" / "tensorboard", 0)
