@@ -1,6 +1,7 @@
 """Messages and the progress bar. Losing the terminal or the pipe that they go to stops nothing."""
 
 import errno
+import io
 import os
 import sys
 import time
@@ -20,8 +21,8 @@ class Forgiving:
     One that carries `results` raises first, unless its reader has only left, as `head` does.
     """
 
-    def __init__(self, stream: TextIO, results: bool = False) -> None:
-        self._stream, self._results = stream, results
+    def __init__(self, stream: TextIO | None, results: bool = False) -> None:
+        self._stream, self._results = stream or io.StringIO(), results  # None: closed from the start
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
@@ -57,7 +58,8 @@ def clock(seconds: float) -> str:
 @contextmanager
 def bar() -> Iterator[Callable[[float, str], None]]:
     """Yields `show(fraction done, status)`. A file or a pipe gets occasional plain lines instead."""
-    if not sys.stderr.isatty():
+    stream: Any = Forgiving(sys.stderr)
+    if not stream.isatty():
         started = due = time.monotonic()
 
         def line(done: float, status: str) -> None:
@@ -73,7 +75,6 @@ def bar() -> Iterator[Callable[[float, str], None]]:
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
     from rich.table import Column
 
-    stream: Any = Forgiving(sys.stderr)
     status = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True))
     columns = (BarColumn(30), TaskProgressColumn(), status)
     with Progress(

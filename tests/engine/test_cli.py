@@ -208,6 +208,11 @@ def test_results_lost_to_a_full_disk_are_an_error_and_to_a_closed_pipe_none(cli,
             assert cli(*command.split()) == expected
 
 
+def test_a_stream_that_was_closed_from_the_start_is_no_error(cli):
+    with redirect_stdout(None):
+        assert cli("recipes") == (0, "", "")
+
+
 def test_results_are_utf8_in_any_locale(cli, one_verdict):
     with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "cp1252", newline="")) as stdout:
         assert cli("classify", "MODEL", "INPUT")[0] == 0
