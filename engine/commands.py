@@ -12,7 +12,7 @@ from ganforge.config import Config
 from ganforge.errors import UserError
 from ganforge.export.description import PRECISIONS
 from ganforge.export.driver import sees_gpu
-from ganforge.files import create, expanded, make_way, refuse_taken, refuse_unwritable, unused
+from ganforge.files import create, expanded, refuse_taken, refuse_unwritable, unused
 from ganforge.model import Model
 from ganforge.pictures import png
 from ganforge.progress import say
@@ -233,7 +233,7 @@ def eval(
     real = Path(os.path.realpath(expanded(data))) if isinstance(data, str | Path) else None
     if not (out or is_run) and real and picture.resolve().is_relative_to(real):
         picture = _beside(real, stem, ".png")  # inside, it would become a training image
-    make_way(picture)
+    refuse_taken(picture)
     options = sets.Options(count, real_count, seed, features, device_of(device))
     own = header if header and header.data and header.data == source_of(data) else None
     if isinstance(subject, Classifier):

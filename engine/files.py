@@ -92,13 +92,6 @@ def refuse_unwritable(folder: Path) -> None:
         raise UserError(f"{there} is not a folder that can be written to; choose another --out")
 
 
-def make_way(*paths: Path) -> None:
-    """Refuse if any of these files exists; otherwise make their folders."""
-    refuse_taken(*paths)
-    for folder in {path.parent for path in paths}:
-        folder.mkdir(parents=True, exist_ok=True)
-
-
 def folder_names(texts: Sequence[str]) -> list[str]:
     """Each text as one visible part of a path. What could not be that is percent-encoded."""
     unsafe = r'[<>:"/\\|?*\x00-\x1f]|^\.|[. ]$' if sys.platform == "win32" else r"[/\x00]|^\."
