@@ -41,7 +41,7 @@ def test_an_open_report_follows_the_run(browser, trained_copy):
 
 def test_users_text_stays_text(pictures, tiny, tmp_path):
     data = shutil.copytree(pictures, tmp_path / "data" / MARKUP).parent
-    run = ganforge.train(data, tmp_path / MARKUP, steps=1, conditional=True, exclude="<img src=x>", **tiny)
+    run = ganforge.train(data, tmp_path / MARKUP, steps=1, conditional=True, include="<img src=x*", **tiny)
     text = (run / "report.html").read_text("utf-8")
     assert "<img src=x" not in text and text.count("&lt;img src=x onerror=alert(1)&gt; $name 花") == 3
 
