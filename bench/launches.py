@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 from bench import workload
 from ganforge.config import Config
 from ganforge.kernels import norm, passes
-from ganforge.kernels.launch import CHIPS, compile_only
+from ganforge.kernels.launch import CHIPS, Schedule, compile_only, scheduled
 from ganforge.kernels.shapes import Pass, Tile
 from ganforge.kernels.tiles import candidates
 
@@ -85,7 +85,10 @@ def launches(config: Config) -> list[Launch]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batch", type=int, default=128)
-    found, kinds = launches(workload.config(batch=parser.parse_args().batch)), defaultdict(list)
+    parser.add_argument("--few-launches", action="store_true", help="the candidate schedule of that name")
+    options, kinds = parser.parse_args(), defaultdict(list)
+    with scheduled(Schedule(few_launches=options.few_launches)):
+        found = launches(workload.config(batch=options.batch))
     print(f"{'':26}{'':72}{'GFLOP':>8}{'MB':>8}{'floor us':>10}")
     for each in found:
         kinds[each.kernel].append(each)

@@ -7,18 +7,20 @@ Maps are contiguous [N, H, W, C]. `parameters` holds, for each block: the weight
 maps' type, then the bias, gamma and beta that it has. `running` holds each BN's mean, variance and count.
 """
 
+import contextlib
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import norm, passes
-from .launch import cdiv
+from . import norm, passes, weight_grad
+from .launch import cdiv, schedule
 from .ops import awaited
+from .replay import beside
 from .shapes import Geometry, Pass, Tail, large_side
 from .tail import Outputs, apply_tail
 
@@ -144,6 +146,16 @@ def _(
     return _allocate(x, _blocks(x, parameters, settings, groups))
 
 
+@contextlib.contextmanager
+def _weight_gradients(device: torch.device) -> Iterator[Callable[..., Tensor]]:
+    """Yields `passes.run` for weight gradients, which nothing awaits: they are complete only at the end."""
+    with contextlib.ExitStack() as stack:
+        if schedule().few_launches:
+            stack.enter_context(weight_grad.added_together())
+        aside = schedule().second_stream and device.type == "cuda"
+        yield stack.enter_context(beside(passes.run, device)) if aside else passes.run
+
+
 @torch.library.custom_op("ganforge::chain_backward", mutates_args=[])
 def chain_backward(
     grad: Tensor, x: Tensor, results: list[Tensor], parameters: list[Tensor], settings: list[float],
@@ -156,23 +168,26 @@ def chain_backward(
     if blocks[-1].affine or blocks[-1].activation != Tail():
         tail, to = blocks[-1].gate(torch.empty_like(dy))
         partial, dy = apply_tail(dy, tail, to, groups), to.out
-    for below, block in reversed(list(zip([None, *blocks], blocks, strict=False))):
-        job, own = block.job, [torch.empty_like(t) for t in block.affine]
-        if block.affine:
-            norm.backward(partial, block.y, dy, block.coefficients, *own)
-        if of_parameters:
-            source, to = below.a if below else x, Outputs(torch.empty_like(block.weight))
-            large, small = (dy, source) if job.kind == "up" else (source, dy)
-            dw = passes.run(replace(job, kind="weight", groups=1), large, small, to)
-            biases = (
-                [] if block.bias is None else [dy.sum((0, 1, 2), dtype=torch.float32).to(block.bias.dtype)]
-            )
-            grads[:0] = [dw, *biases, *own]
-        if below or of_input:
-            dx = x.new_empty(job.shapes[0])
-            tail, to = below.gate(dx) if below else (Tail(), Outputs(dx))
-            back = replace(job, kind="down" if job.kind == "up" else "up", tail=tail)
-            partial, dy = passes.run(back, dy, block.weight, to), dx
+    with _weight_gradients(x.device) as weight_gradient:
+        for below, block in reversed(list(zip([None, *blocks], blocks, strict=False))):
+            job, own = block.job, [torch.empty_like(t) for t in block.affine]
+            if block.affine:
+                norm.backward(partial, block.y, dy, block.coefficients, *own)
+            if of_parameters:
+                source, to = below.a if below else x, Outputs(torch.empty_like(block.weight))
+                large, small = (dy, source) if job.kind == "up" else (source, dy)
+                dw = weight_gradient(replace(job, kind="weight", groups=1), large, small, to)
+                biases = (
+                    []
+                    if block.bias is None
+                    else [dy.sum((0, 1, 2), dtype=torch.float32).to(block.bias.dtype)]
+                )
+                grads[:0] = [dw, *biases, *own]
+            if below or of_input:
+                dx = x.new_empty(job.shapes[0])
+                tail, to = below.gate(dx) if below else (Tail(), Outputs(dx))
+                back = replace(job, kind="down" if job.kind == "up" else "up", tail=tail)
+                partial, dy = passes.run(back, dy, block.weight, to), dx
     return [dy] * of_input + grads
 
 

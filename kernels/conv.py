@@ -6,6 +6,8 @@
 Rows of the product are output pixels, columns are output channels, and the sum runs over taps and input
 channels. `up` is stride^2 dense convolutions, one for each output phase: row h = i st + a meets only the
 taps r = (a + pad) % st + t st, which read the small map at i + (a + pad) // st - t. No tap is masked away.
+
+Operands arrive by `gather` (pointers and masks, any shape) or by the copy engine of `tma.py`.
 """
 
 from __future__ import annotations
@@ -13,10 +15,11 @@ from __future__ import annotations
 import torch.nn.functional as F
 from torch import Tensor
 
-from .dialect import jit, tl
+from .dialect import TensorDescriptor, jit, tl
 from .launch import cdiv, launch
 from .shapes import Pass, Tile
 from .tail import Outputs, store_tile
+from .tma import box, describe_large, load_large
 
 
 def reference(job: Pass, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -68,20 +71,30 @@ def _conv(
     n = (group * images + pixel // (ROWS * COLUMNS)).to(tl.int64)
     i, j = pixel // COLUMNS % ROWS, pixel % COLUMNS
     real = (pixel < images * (ROWS * COLUMNS)) & (i * STEP + a < OUT_H) & (j * STEP + b < OUT_W) | WHOLE
-    h0 = i + (a + g.pad) // STEP if UP else i * g.stride - g.pad
-    w0 = j + (b + g.pad) // STEP if UP else j * g.stride - g.pad
-    corner = x + ((n * IN_H + h0) * IN_W + w0) * IN_C
+    if tile.kernel == "gather":
+        h0 = i + (a + g.pad) // STEP if UP else i * g.stride - g.pad
+        w0 = j + (b + g.pad) // STEP if UP else j * g.stride - g.pad
+        corner = x + ((n * IN_H + h0) * IN_W + w0) * IN_C
+    start = group * images * (ROWS * COLUMNS) + pixel0  # the first pixel of the copy engine's box
 
     total = tl.zeros((N, M) if tile.swap else (M, N), tl.float32)
     for turn in range(taps_h * taps_w * CHUNKS):
         t, u, c0 = turn // CHUNKS // taps_w, turn // CHUNKS % taps_w, turn % CHUNKS * K
         tap = ((r0 + t * STEP) * g.S + s0 + u * STEP) * g.C
-        dh, dw, c = -t if UP else t, -u if UP else u, c0 + tl.arange(0, K)
-        seen = real & (h0 + dh >= 0) & (h0 + dh < IN_H) & (w0 + dw >= 0) & (w0 + dw < IN_W)
-        used = (c < IN_C) | (IN_C % K == 0)
-        data = tl.load(corner[:, None] + ((dh * IN_W + dw) * IN_C + c)[None, :], seen[:, None] & used, 0.0)
-        at = c[:, None] * g.window + channel if UP else c[:, None] + channel * g.window
-        filters = tl.load(weight + tap + at, used[:, None] & ((channel < OUT_C) | (OUT_C % N == 0)), 0.0)
+        if tile.kernel == "gather":
+            dh, dw, c = -t if UP else t, -u if UP else u, c0 + tl.arange(0, K)
+            seen = real & (h0 + dh >= 0) & (h0 + dh < IN_H) & (w0 + dw >= 0) & (w0 + dw < IN_W)
+            used = (c < IN_C) | (IN_C % K == 0)
+            data = tl.load(corner[:, None] + ((dh * IN_W + dw) * IN_C + c), seen[:, None] & used, 0.0)
+            at = c[:, None] * g.window + channel if UP else c[:, None] + channel * g.window
+            filters = tl.load(weight + tap + at, used[:, None] & ((channel < OUT_C) | (OUT_C % N == 0)), 0.0)
+        elif UP:
+            p, q = start // COLUMNS % ROWS + (a + g.pad) // STEP, start % COLUMNS + (b + g.pad) // STEP
+            data = x.load([start // (ROWS * COLUMNS), p - t, q - u, c0]).reshape(M, K)
+            filters = weight.load([c0, tap + channel0])
+        else:
+            data = load_large(x, start, t, u, c0, g).reshape(M, K)
+            filters = weight.load([channel0, tap + c0]).T
         # Swapped, a channel's pixels stay within four threads, which makes the tail's sums cheap.
         total = tl.dot(filters.T, data.T, total) if tile.swap else tl.dot(data, filters, total)
 
@@ -100,8 +113,15 @@ def run(job: Pass, tile: Tile, x: Tensor, weight: Tensor, to: Outputs) -> Tensor
     phases, rows, columns = job.grid
     tiles = cdiv(images * rows * columns, tile.m) * phases
     whole = images * rows * columns % tile.m == 0 and not (up and (g.H % g.stride or g.W % g.stride))
+    device = x.device
+    if tile.kernel == "tma" and up:
+        x = TensorDescriptor.from_tensor(x, [*box(tile.m, rows, columns), tile.k])
+        weight = TensorDescriptor.from_tensor(weight.flatten(1), [tile.k, tile.n])
+    elif tile.kernel == "tma":
+        x = describe_large(x, g, tile.m, tile.k)
+        weight = TensorDescriptor.from_tensor(weight.flatten(1), [tile.n, tile.k])
     pointers = to.pointers(job.tail, job.groups, tiles)
     grid = (tiles * cdiv(to.out.shape[-1], tile.n), job.groups)
     arguments = (x, weight, pointers, images, g, job.tail, tile, up, rows, columns, whole)
-    launch(_conv, grid, x.device, *arguments, **tile.options(x.device))
+    launch(_conv, grid, device, *arguments, **tile.options(device))
     return pointers[0]

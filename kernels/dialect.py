@@ -3,7 +3,16 @@
 import importlib.util
 import os
 
-__all__ = ["INSTALLED", "INTERPRETED", "jit", "tl", "triton"]
+__all__ = [
+    "INSTALLED",
+    "INTERPRETED",
+    "TensorDescriptor",
+    "gdc_launch_dependents",
+    "gdc_wait",
+    "jit",
+    "tl",
+    "triton",
+]
 
 INSTALLED = importlib.util.find_spec("triton") is not None
 INTERPRETED = INSTALLED and os.environ.get("TRITON_INTERPRET") == "1"
@@ -12,6 +21,8 @@ if INSTALLED:
     import triton
     import triton.language as tl
     from triton import jit
+    from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+    from triton.tools.tensor_descriptor import TensorDescriptor
 else:
-    triton = tl = None
+    triton = tl = TensorDescriptor = gdc_launch_dependents = gdc_wait = None
     jit = staticmethod

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from .dialect import INSTALLED, INTERPRETED, triton
+from .dialect import INSTALLED, INTERPRETED, gdc_launch_dependents, gdc_wait, jit, tl, triton
 
 
 class Chip(NamedTuple):
@@ -28,7 +28,31 @@ CHIPS = {
     120: Chip(120, 170, 101_376),  # RTX 5090
 }
 
+
+class Schedule(NamedTuple):
+    """Ways to order a step's launches. Only a whole step shows their worth, so the benchmark times them."""
+
+    second_stream: bool = False  # weight gradients run beside the rest of the backward pass
+    early_launch: bool = False  # from sm_90, a kernel is set up while the one before it still runs
+    few_launches: bool = False  # the small kernels that add up partial sums are merged into others
+
+
+# Neither is thread-local: autograd runs a backward pass on a thread of its own.
 _compiling: tuple[Chip, list[Any]] | None = None
+_schedules = [Schedule()]
+
+
+def schedule() -> Schedule:
+    return _schedules[-1]
+
+
+@contextlib.contextmanager
+def scheduled(chosen: Schedule) -> Iterator[None]:
+    _schedules.append(chosen)
+    try:
+        yield
+    finally:
+        _schedules.pop()
 
 
 @functools.cache
@@ -90,7 +114,19 @@ def compile_in_parallel(device: torch.device) -> Iterator[None]:
         pool.map(load, set(binaries))  # which builds each launcher with the C compiler
 
 
+@jit
+def _early(kernel: tl.constexpr, arguments: tl.tuple) -> None:
+    """Runs `kernel` under programmatic dependent launch: it awaits its inputs, then lets the next start."""
+    gdc_wait()
+    gdc_launch_dependents()
+    kernel(*arguments)
+
+
 def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any) -> None:
+    if schedule().early_launch and not INTERPRETED and chip_of(device).capability >= 90:
+        pairs = zip(kernel.params, args, strict=True)
+        args = kernel, tuple(tl.constexpr(value) if slot.is_constexpr else value for slot, value in pairs)
+        kernel, options = _early, options | {"launch_pdl": True}
     with torch.cuda.device(device if device.type == "cuda" else -1):
         binary = kernel.run(*args, grid=grid, warmup=bool(_compiling), **options)
     if _compiling:

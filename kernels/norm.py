@@ -13,14 +13,32 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .dialect import jit, tl
-from .launch import cdiv, launch, power_of_two
+from .launch import cdiv, launch, power_of_two, schedule
 from .shapes import Tail
 from .tail import activate
 
-MERGED_IN_PLACE = 32  # partial sums; a longer list is folded first
+# Partial sums that a program merges itself, usually and under `few_launches`; a longer list is folded first.
+MERGED_IN_PLACE, MERGED_AT_MOST = 32, 256
+
+
+def forward_reference(y: Tensor, gamma: Tensor, beta: Tensor, eps: float, groups: int) -> Tensor:
+    """Returns BatchNorm of y, before the activation, in fp32."""
+    rows = y.float().view(groups, -1, y.shape[-1])
+    variance, mean = torch.var_mean(rows, 1, correction=0, keepdim=True)
+    return ((rows - mean) * (variance + eps).rsqrt() * gamma + beta).view(y.shape)
+
+
+def backward_reference(y: Tensor, dz: Tensor, coefficients: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns dy, dgamma and dbeta in fp32."""
+    mean, scale, _, inverse = coefficients.split(1, 1)
+    normal, grad = (each.float().view(len(mean), -1, y.shape[-1]) for each in (y, dz))
+    normal = (normal - mean) * inverse
+    dy = scale * (grad - grad.mean(1, keepdim=True) - normal * (grad * normal).mean(1, keepdim=True))
+    return dy.view(y.shape), (grad * normal).sum((0, 1)), grad.sum((0, 1))
 
 
 @jit
@@ -141,17 +159,21 @@ def _backward(
 
 def _run(kernel: Any, partial: Tensor, y: Tensor, *arguments: Any) -> None:
     groups, tiles, _, channels = partial.shape
-    while tiles > MERGED_IN_PLACE:
+    while tiles > (MERGED_AT_MOST if schedule().few_launches else MERGED_IN_PLACE):
         each, n = min(power_of_two(tiles), 512), min(8, power_of_two(channels))
         folded = partial.new_empty((groups, cdiv(tiles, each), 3, channels))
         grid = (folded.shape[1], cdiv(channels, n), groups)
         launch(_fold, grid, y.device, partial, folded, tiles, channels, each, n, kernel is _forward)
         partial, tiles = folded, folded.shape[1]
-    rows, n = y.numel() // channels // groups, min(64, power_of_two(channels))
+    # The longer the list, the fewer channels a program takes, down to one 32-byte sector of each pixel.
+    n = min(64, power_of_two(channels), max(16, 64 * MERGED_IN_PLACE // power_of_two(tiles)))
+    rows = y.numel() // channels // groups
     m = min(8192 // n, 512)
     grid = (1 + cdiv(rows, m), cdiv(channels, n), groups)
     sizes = (tiles, rows, channels, power_of_two(tiles), m, n)
-    launch(kernel, grid, y.device, y, *arguments, partial, *sizes, maxnreg=168)  # three programs a processor
+    # Three programs a processor, or two of twice the size for the longest lists.
+    options = {"maxnreg": 168} if tiles <= MERGED_AT_MOST // 2 else {"maxnreg": 128, "num_warps": 8}
+    launch(kernel, grid, y.device, y, *arguments, partial, *sizes, **options)
 
 
 def forward(

@@ -42,7 +42,7 @@ def run_with(job: Pass, tile: Tile | None, a: Tensor, b: Tensor, to: Outputs) ->
     if job.kind == "weight":
         weight_grad.run(job, tile, a, b, to.out)
         return to.out
-    return (thin if tile.kernel in ("thin", "head") else conv).run(job, tile, a, b, to)
+    return (thin if tile.kernel in ("thin", "padded", "head") else conv).run(job, tile, a, b, to)
 
 
 def run(job: Pass, a: Tensor, b: Tensor, to: Outputs) -> Tensor:
@@ -51,6 +51,6 @@ def run(job: Pass, a: Tensor, b: Tensor, to: Outputs) -> Tensor:
 
 
 def aligned(tensor: Tensor) -> Tensor:
-    """Contiguous and on a 16-byte boundary, so that a view at an odd offset needs no kernel of its own."""
+    """Contiguous and on a 16-byte boundary, as wide loads and the copy engine require."""
     tensor = tensor.contiguous()
     return tensor.clone() if tensor.data_ptr() % 16 else tensor

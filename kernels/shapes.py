@@ -54,6 +54,16 @@ class Geometry:
         return (self.W + 2 * self.pad - self.S) // self.stride + 1
 
     @property
+    def padded_H(self) -> int:
+        """The rows that the windows cover, padding included."""
+        return (self.P - 1) * self.stride + self.R
+
+    @property
+    def padded_W(self) -> int:
+        """The columns that they cover, made even so that rows of four channels start at 16 bytes."""
+        return cdiv((self.Q - 1) * self.stride + self.S, 2) * 2
+
+    @property
     def window(self) -> int:
         """Weights for each channel of the small map."""
         return self.R * self.S * self.C
@@ -78,7 +88,7 @@ class Tail:
 class Tile:
     """A launch configuration: the kernel, and an [m, n] block of the product, summed k at a time."""
 
-    kernel: Literal["gather", "thin", "head"]
+    kernel: Literal["gather", "tma", "thin", "padded", "head"]
     m: int
     n: int
     k: int

@@ -1,6 +1,7 @@
 """The layers at a network's two ends, where a general tile would be mostly padding. Memory bounds them.
 
 `down` from an image: the whole window (48 values for k4 on RGB) is the sum of a single product.
+A `padded` tile first copies the image with four channels and a border of zeros, for wide, unmasked loads.
 `up` to an image: counted from the padding's edge, all stride^2 phases of a cell read the same input
 pixels, so the phases become columns (12 for RGB) and the input is read once for each tap, not each phase.
 `head`: a window as large as the map and a few outputs, which is one dot product for each.
@@ -14,8 +15,45 @@ from torch import Tensor
 
 from .dialect import jit, tl
 from .launch import cdiv, launch
-from .shapes import Pass, Tile
+from .shapes import Geometry, Pass, Tile
 from .tail import Outputs, store_tile
+
+
+@jit
+def _pad(x: tl.tensor, out: tl.tensor, pixels: tl.tensor, g: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    pixel, c = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, 4)
+    n, h, w = pixel // (g.padded_H * g.padded_W), pixel // g.padded_W % g.padded_H, pixel % g.padded_W
+    h, w = h - g.pad, w - g.pad
+    seen = (pixel < pixels) & (h >= 0) & (h < g.H) & (w >= 0) & (w < g.W)
+    values = tl.load(x + (((n * g.H + h) * g.W + w) * g.C)[:, None] + c, seen[:, None] & (c < g.C), 0.0)
+    tl.store(out + pixel[:, None] * 4 + c, values, (pixel < pixels)[:, None])
+
+
+def padded(x: Tensor, g: Geometry) -> Tensor:
+    """Returns the image as a `padded` tile reads it."""
+    out, block = x.new_empty((len(x), g.padded_H, g.padded_W, 4)), 512
+    launch(_pad, (cdiv(out.numel() // 4, block),), x.device, x, out, out.numel() // 4, g, block)
+    return out
+
+
+@jit
+def weight_places(at: tl.tensor, g: tl.constexpr, tile: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Returns where these places of a tile's flat window lie in a filter, and which of them are real."""
+    if tile.kernel == "padded":
+        return at // 4 * g.C + at % 4, (at < g.R * g.S * 4) & (at % 4 < g.C)
+    else:
+        return at, at < g.window
+
+
+@jit
+def load_padded_windows(
+    x: tl.tensor, pixel: tl.tensor, real: tl.tensor, at: tl.tensor, g: tl.constexpr
+) -> tl.tensor:
+    """Does what `load_windows` does, on an image from `padded`."""
+    n, h, w = (pixel // (g.P * g.Q)).to(tl.int64), pixel // g.Q % g.P * g.stride, pixel % g.Q * g.stride
+    corner = x + ((n * g.padded_H + h) * g.padded_W + w) * 4
+    offsets = at // (g.S * 4) * (g.padded_W * 4) + at % (g.S * 4)
+    return tl.load(corner[:, None] + offsets, real[:, None] & (at < g.R * g.S * 4), 0.0)
 
 
 @jit
@@ -44,9 +82,12 @@ def _thin_down(
     pixel, channel = block * tile.m + tl.arange(0, tile.m), tl.program_id(1) * tile.n + tl.arange(0, tile.n)
     at, real = tl.arange(0, tile.k), pixel < count
     pixel += group * count
-    used = (at < g.window)[:, None] & (channel < g.K)[None, :]
-    filters = tl.load(weight + at[:, None] + channel[None, :] * g.window, used, 0.0)
-    total = tl.dot(load_windows(x, pixel, real, at, g), filters)
+    place, used = weight_places(at, g, tile)
+    filters = tl.load(weight + place[:, None] + channel * g.window, used[:, None] & (channel < g.K), 0.0)
+    if tile.kernel == "padded":
+        total = tl.dot(load_padded_windows(x, pixel, real, at, g), filters)
+    else:
+        total = tl.dot(load_windows(x, pixel, real, at, g), filters)
     offsets = pixel.to(tl.int64)[:, None] * g.K + channel[None, :]
     inside = real[:, None] & (channel < g.K)[None, :]
     pixels, slot = tl.minimum(count - block * tile.m, tile.m), group * tl.num_programs(0) + block
@@ -109,6 +150,7 @@ def run(job: Pass, tile: Tile, x: Tensor, weight: Tensor, to: Outputs) -> Tensor
     g, images = job.g, job.batch // job.groups
     tiles = cdiv(images * g.P * g.Q, tile.m)
     pointers = to.pointers(job.tail, job.groups, tiles)
+    x = padded(x, g) if tile.kernel == "padded" else x
     tensors, constants = (x, weight, pointers), (g, job.tail, tile)
     options = tile.options(x.device)
     if tile.kernel == "head":

@@ -47,7 +47,8 @@ class Generator(nn.Module):
     def forward(self, latents: Tensor, labels: Tensor | None = None) -> Tensor:
         if self.classes:
             latents = torch.cat([latents, self.classes(labels)], 1)
-        images = self.blocks(latents[:, :, None, None])
+        # With the strides of channels-last, as the weight has, or Inductor expects another layout of cuDNN.
+        images = self.blocks(latents[:, None, None].permute(0, 3, 1, 2))
         spare_h, spare_w = images.shape[2] - self.height, images.shape[3] - self.width
         if spare_h or spare_w:
             images = images.narrow(2, spare_h // 2, self.height).narrow(3, spare_w // 2, self.width)

@@ -21,4 +21,5 @@ def compile_step(step: Callable[[], None], backend: str = "inductor") -> Callabl
     """Compiles on the first call. `fullgraph` makes a graph break an error."""
     # The compile cache cannot see inside custom ops, and would outlive an edit to them.
     torch.compiler.config.cache_key_tag = source_hash()
-    return torch.no_grad()(torch.compile(trace(step), fullgraph=True, dynamic=False, backend=backend))
+    # Not the module itself: its handler of errors cannot be traced, and would hide every fault in the step.
+    return torch.no_grad()(torch.compile(trace(step).forward, fullgraph=True, dynamic=False, backend=backend))

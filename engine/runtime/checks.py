@@ -23,14 +23,14 @@ from .plan import hardware
 GRADIENT_TOLERANCE, TOLERANCE = 0.6, 0.05
 
 
-def cached_race(jobs: list[Pass], device: torch.device, forced: bool) -> dict[str, Verdict]:
+def cached_race(jobs: list[Pass], device: torch.device, forced: bool, seconds: float) -> dict[str, Verdict]:
     """Verdicts are kept beside Triton's compiled kernels, for each device, version and set of passes."""
-    key = json.dumps([hardware(device), forced, *map(str, jobs)])
+    key = json.dumps([hardware(device), forced, seconds, *map(str, jobs)])
     path = Path(triton.knobs.cache.dir, f"ganforge-{hashlib.sha256(key.encode()).hexdigest()[:24]}.json")
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():
-            write_atomic(path, json.dumps(race(jobs, device, forced), default=asdict).encode())
+            write_atomic(path, json.dumps(race(jobs, device, forced, seconds), default=asdict).encode())
         return {name: Verdict.from_dict(each) for name, each in json.loads(path.read_text()).items()}
 
 

@@ -5,6 +5,7 @@ import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +15,9 @@ from ganforge.data.batches import Batches
 from ganforge.errors import UserError, first_line
 from ganforge.kernels import passes
 from ganforge.kernels.blocks import Kernels
+from ganforge.kernels.launch import compile_in_parallel
 from ganforge.kernels.race import passes_of
-from ganforge.kernels.replay import capture
+from ganforge.kernels.replay import CaptureError, capture
 from ganforge.nets.own import Own, check_fit
 from ganforge.nets.pair import BUILT_IN
 from ganforge.tasks.classify import Classify
@@ -29,6 +31,7 @@ from .host import keep_freed_memory, out_of_memory, seeded
 from .plan import DTYPES, Plan, choose_plan, common, hardware
 from .ranks import ALONE, Ranks
 
+RACE_SECONDS = 15.0  # for compiling tiles; only those that are ready by then take part
 TASKS: dict[str, Callable[..., Task]] = {
     "classify": Classify,
     "generate": Generate,
@@ -75,7 +78,7 @@ class Learner:
                     raise
                 self.plan = self._retreat(fault)
         tried, self.plan = self.plan, common(ranks.exchange(self.plan), self.plan)
-        if replace(tried, notes=()) != replace(self.plan, notes=()):
+        if replace(tried, notes=(), failures=()) != replace(self.plan, notes=(), failures=()):
             self._prepare(say)
         self._given = {}
 
@@ -100,10 +103,11 @@ class Learner:
         self._runs.clear()
         torch.cuda.empty_cache()  # a capture cannot take back the old graphs' memory
         self.batches.prepare(self.steps)
+        pool = torch.cuda.graph_pool_handle()
         try:
             with self._backend(), self._own_randomness():
                 for variant, run in self._recorded.items():
-                    self._runs[variant], found = capture(run, rng=self.rng).replay, []
+                    self._runs[variant], found = capture(run, 1, self.rng, pool).replay, []
                     for each in (self._runs[variant], run):
                         self.load(start)
                         with self._own_randomness():
@@ -140,14 +144,18 @@ class Learner:
             if cuda and plan.kernels == "triton" and not plan.verdicts:
                 say("Checking the kernels and racing them against cuDNN")
                 self._race()
+            if cuda and plan.kernels == "triton":  # the kernels between the winners
+                with self._backend(), compile_in_parallel(self.device):
+                    self._run_variants()
             if plan.compile:
                 say("Compiling the step")
+            pool = torch.cuda.graph_pool_handle() if plan.graph else None
             with self._backend():
                 for variant, step in steps.items():
                     self.load(start)
                     run = self._drawing(task, compile_step(step) if plan.compile else step)
                     self._recorded[variant] = run
-                    self._runs[variant] = capture(run, rng=self.rng).replay if plan.graph else run
+                    self._runs[variant] = capture(run, 1, self.rng, pool).replay if plan.graph else run
                     self.load(start)
                     with self._own_randomness():
                         verify(probe(task, self._runs[variant]), truths[variant])
@@ -181,36 +189,42 @@ class Learner:
         with self._backend(), untimed, self._own_randomness():
             return probe(plain, self._drawing(plain, partial(plain.step, *variant)))
 
+    def _run_variants(self) -> None:
+        for run in self._runs.values():
+            run()
+
     def _race(self) -> None:
         forced = self.config.kernels == "triton"
         try:
             with self._backend():
-                jobs = passes_of(lambda: [run() for run in self._runs.values()], self.device)
-                verdicts = cached_race(jobs, self.device, forced)
+                jobs = passes_of(self._run_variants, self.device)
+                verdicts = cached_race(jobs, self.device, forced, RACE_SECONDS)
         except torch.OutOfMemoryError:  # its fp32 references need more than training does
             raise RuntimeError("too little memory to check the kernels") from None
         faults = [f"left out of {name}: {fault}" for name, each in verdicts.items() for fault in each.faults]
         if faults and forced:
             raise RuntimeError(faults[0])
-        self.plan = replace(self.plan, verdicts=verdicts, notes=(*self.plan.notes, *faults))
+        self.plan = replace(self.plan, verdicts=verdicts, failures=(*self.plan.failures, *faults))
 
     def _retreat(self, fault: Exception) -> Plan:
         """The plan without its most elaborate part. A part that was asked for by name is never dropped."""
         plan, why = self.plan, first_line(fault)
+
+        def without(part: str, **changes: Any) -> Plan:
+            return replace(plan, failures=(*plan.failures, f"without {part}, after {why}"), **changes)
+
         if plan.compile and self.config.compile == "auto":
-            return replace(plan, compile=False, notes=(*plan.notes, f"without compiling, after {why}"))
-        if self.own and plan.graph and "captur" in why.lower():
-            return replace(plan, graph=False, notes=(*plan.notes, f"run eagerly, after {why}"))
+            return without("compiling", compile=False)
+        if self.own and isinstance(fault, CaptureError):  # their layers are the likelier cause
+            return without("a CUDA graph", graph=False)
         if plan.kernels == "triton" and self.config.kernels == "auto":
-            return replace(
-                plan, kernels="torch", verdicts={}, notes=(*plan.notes, f"without Triton, after {why}")
-            )
+            return without("Triton", kernels="torch", verdicts={})
         if plan.compile or plan.kernels == "triton":
             raise UserError(
                 f"the path set by compile= or kernels= failed: {why}. Leave the setting out"
             ) from fault
         if plan.graph:
-            return replace(plan, graph=False, notes=(*plan.notes, f"without a CUDA graph, after {why}"))
+            return without("a CUDA graph", graph=False)
         raise fault
 
     @contextlib.contextmanager

@@ -34,7 +34,8 @@ class Plan:
     graph: bool
     threads: int
     verdicts: dict[str, Verdict] = field(default_factory=dict)  # the race's, for each convolution pass
-    notes: tuple[str, ...] = ()  # why a faster path was not taken
+    notes: tuple[str, ...] = ()  # why a faster path was not tried
+    failures: tuple[str, ...] = ()  # what was tried and dropped
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
@@ -43,7 +44,8 @@ class Plan:
     def from_json(cls, text: str) -> Self:
         fields = json.loads(text)
         verdicts = {name: Verdict.from_dict(each) for name, each in fields["verdicts"].items()}
-        return cls(**fields | {"verdicts": verdicts, "notes": tuple(fields["notes"])})
+        remarks = {key: tuple(fields.get(key, ())) for key in ("notes", "failures")}
+        return cls(**fields | remarks | {"verdicts": verdicts})
 
     def describe(self) -> list[str]:
         path = [self.precision, "channels-last", KERNELS[self.kernels]]
@@ -55,7 +57,7 @@ class Plan:
                 f"Triton runs {len(self.verdicts) - len(lost)} of {len(self.verdicts)} convolution passes"
             )
             lines += [f"cuDNN runs {name}" for name in lost]
-        return [*lines, *self.notes]
+        return [*lines, *self.notes, *self.failures]
 
 
 def choose_device(name: str | None, local_rank: int | None = None) -> torch.device:
@@ -158,4 +160,6 @@ def common(plans: list[Plan], own: Plan) -> Plan:
     if any(plan.kernels != own.kernels for plan in plans):
         own = replace(own, kernels="torch", verdicts={})
     notes = tuple(dict.fromkeys(note for plan in plans for note in plan.notes))
-    return replace(own, compile=all(p.compile for p in plans), graph=all(p.graph for p in plans), notes=notes)
+    failures = tuple(dict.fromkeys(failure for plan in plans for failure in plan.failures))
+    own = replace(own, notes=notes, failures=failures)
+    return replace(own, compile=all(p.compile for p in plans), graph=all(p.graph for p in plans))

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from ganforge.kernels import BlockChain, ConvBlock, ConvBNLeakyReLU, ConvTransposeBNReLU, chain, passes
+from ganforge.kernels.launch import Schedule, scheduled
 
 pytestmark = pytest.mark.triton
 
@@ -79,6 +80,20 @@ def test_outputs_gradients_and_running_statistics(case, kernel_device, kernel_dt
     make, shape, groups = CASES[case]
     (fused, plain), x = pair(make, kernel_device), inputs(shape, kernel_device)
     assert_near(outcome(fused, x.to(kernel_dtype), groups), outcome(plain, x.double(), groups), kernel_dtype)
+
+
+@pytest.mark.parametrize("form", Schedule._fields)
+def test_each_schedule_gives_the_same_results(form, kernel_device, kernel_dtype):
+    if form != "few_launches" and kernel_device.type != "cuda":
+        pytest.skip("the interpreter has no streams and no dependent launch")
+
+    def make():  # 40 partial sums for its BatchNorm, and two weight gradients that are split
+        return BlockChain(ConvBNLeakyReLU(1, 32), ConvBlock(nn.Conv2d(32, 8, 2, 2, bias=False), nn.Tanh()))
+
+    (fused, plain), x = pair(make, kernel_device), inputs((10, 1, 32, 32), kernel_device)
+    with scheduled(Schedule(**{form: True})):
+        found = outcome(fused, x.to(kernel_dtype))
+    assert_near(found, outcome(plain, x.double()), kernel_dtype)
 
 
 def test_fused_batch_norm_after_the_library_convolution(kernel_device, kernel_dtype):

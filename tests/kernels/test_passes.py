@@ -6,14 +6,16 @@ import random
 import pytest
 import torch
 
-from ganforge.kernels import passes, race
+from ganforge.kernels import norm, passes, race, tma
+from ganforge.kernels import tail as tail_module
+from ganforge.kernels.dialect import INTERPRETED, jit, tl
 from ganforge.kernels.launch import chip_of
 from ganforge.kernels.shapes import Geometry, Pass, Tail, Tile
 from ganforge.kernels.tiles import candidates
 
 pytestmark = pytest.mark.triton
 
-GUARD = 4096
+GUARD, HALF = 4096, torch.float16 if INTERPRETED else torch.bfloat16
 GEOMETRIES = {
     "whole": Geometry(8, 8, 64, 64, 4, 4, 2, 1),
     "ragged": Geometry(7, 10, 12, 20, 4, 4, 2, 1),
@@ -71,6 +73,86 @@ def test_several_tiles_in_every_direction(kind, swap, kernel_device, kernel_dtyp
     if kind != "weight":
         job = dataclasses.replace(job, batch=6, groups=2, tail=Tail("moments"))  # a group ends inside a tile
     check(job, Tile("gather", 16 if kind == "weight" else 32, 16, 16, swap=swap, splits=2), kernel_device)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_copy_engine_on_random_geometries(seed, kernel_device, kernel_dtype):
+    if chip_of(kernel_device).capability < 90:
+        pytest.skip("needs compute capability 9.0")
+    pick = random.Random(seed).choice
+    size, stride, pad = pick([(4, 2, 1), (3, 1, 1), (5, 2, 2), (3, 2, 1), (1, 2, 0), (6, 2, 2)])
+    height, width = pick([(2, 2), (4, 4), (2, 8), (1, 32), (4, 2)])  # of the small map
+    g = Geometry(height * stride, width * stride, pick([16, 32]), pick([16, 32]), size, size, stride, pad)
+    for kind in ("down", "up", "weight"):
+        fused = {} if kind == "weight" else {"tail": pick(TAILS), "groups": 2}
+        job = Pass(
+            kind, g, pick([2, 6]), kernel_dtype, **fused
+        )  # a box may reach past its group, or the batch
+        tile = Tile("tma", 16, 16, 16, swap=pick([False, True]), splits=pick([1, 3]))
+        assert tma.fits(job, tile)
+        check(job, tile, kernel_device)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_padded_images_on_random_geometries(seed, kernel_device, kernel_dtype):
+    pick = random.Random(seed).choice
+    size, sides = pick([1, 3, 4, 5]), (pick(range(6, 12)) for _ in "hw")
+    g = Geometry(*sides, pick([1, 2, 3, 4]), pick([5, 16]), size, size, pick([1, 2, 3]), pick(range(size)))
+    for job in (Pass("down", g, 4, kernel_dtype, pick(TAILS), 2), Pass("weight", g, 3, kernel_dtype)):
+        tile = next(each for each in candidates(job, chip_of(kernel_device)) if each.kernel == "padded")
+        check(job, tile, kernel_device)
+
+
+@pytest.mark.parametrize("kind", ["down", "up", "weight"])
+def test_the_largest_candidates(kind, kernel_device):
+    job = Pass(kind, Geometry(8, 8, 128, 256, 2, 2, 2, 0), 16, HALF)
+    tiles = candidates(job, chip_of(kernel_device))
+    assert chip_of(kernel_device).capability != 90 or {("tma", 256), ("gather", 256)} <= {
+        (t.kernel, t.m) for t in tiles
+    }
+    for tile in tiles:
+        if tile.n == 128:
+            check(job, tile, kernel_device)
+
+
+@pytest.mark.parametrize("tail", TAILS, ids=lambda tail: tail.kind + "-tanh" * tail.tanh)
+def test_the_start_up_check_passes_sound_kernels(tail, kernel_device):
+    job = Pass("up", GEOMETRIES["ragged"], 4, HALF, tail, groups=2)
+    tiles = candidates(job, chip_of(kernel_device))[:1]
+    assert race.check(job, tiles, kernel_device) == (tiles, [])
+
+
+@jit
+def _gate_with_half_the_slope(v, activated, tail: "tl.constexpr"):
+    return tl.where(activated > 0, v, v * (tail.slope / 2))
+
+
+@jit
+def _merge_that_loses_a_tile(partial, tiles, channel, CHANNELS, TILES, MOMENTS):
+    return _sound_merge(partial, tiles - 1, channel, CHANNELS, TILES, MOMENTS)
+
+
+_sound_merge = norm._merge
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="a compiled kernel would not notice the planted fault")
+@pytest.mark.parametrize(
+    ("module", "name", "fault", "tail"),
+    [
+        (tail_module, "_gate", _gate_with_half_the_slope, Tail("gate", slope=0.2)),
+        (tail_module, "_gate", _gate_with_half_the_slope, Tail("gate+sums", slope=0.2)),
+        (norm, "_merge", _merge_that_loses_a_tile, Tail("moments")),
+        (norm, "_merge", _merge_that_loses_a_tile, Tail("gate+sums", slope=0.2)),
+    ],
+    ids=["gate", "gate+sums", "forward", "backward"],
+)
+def test_the_start_up_check_sees_a_fault_that_cudnns_path_shares(
+    module, name, fault, tail, kernel_device, monkeypatch
+):
+    job = Pass("up", GEOMETRIES["whole"], 4, torch.float16, tail)
+    monkeypatch.setattr(module, name, fault)
+    with pytest.raises(ArithmeticError, match="the tail of up"):
+        race.check(job, candidates(job, chip_of(kernel_device))[:1], kernel_device)
 
 
 @pytest.mark.parametrize("seed", range(12))

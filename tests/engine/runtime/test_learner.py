@@ -88,8 +88,22 @@ def test_a_wrong_compiled_step_is_caught(monkeypatch):
         make(compile=True)
     stored = replace(make().plan, compile=True)  # chosen by the rule, not by name
     learner = make(stored=stored)
-    assert not learner.plan.compile and "without compiling" in learner.plan.notes[0]
+    assert not learner.plan.compile and "without compiling" in learner.plan.failures[0]
     assert_same(after(learner, 2), after(make(), 2))
+
+
+def test_a_fault_inside_a_compiled_step_keeps_its_name():
+    calls = []
+
+    @torch.library.custom_op("test::second_call_fails", mutates_args=["x"])
+    def second_call_fails(x: torch.Tensor) -> None:
+        calls.append(None)
+        if len(calls) > 1:
+            raise RuntimeError("planted")
+
+    x = torch.zeros(2)
+    with pytest.raises(RuntimeError, match=r"^planted"):
+        learner_module.compile_step(lambda: second_call_fails(x), "aot_eager")()
 
 
 def test_a_plan_is_reused_only_on_its_hardware():
@@ -179,7 +193,7 @@ def test_a_wrong_kernel_is_left_out_or_refused(monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr("ganforge.kernels.weight_grad.run", lambda job, tile, a, b, out: out.zero_())
     plan = make("cuda").plan
-    assert plan.kernels == "triton" and plan.notes[0].startswith("left out of weight")
+    assert plan.kernels == "triton" and plan.failures[0].startswith("left out of weight")
     assert all(verdict.tile is None for name, verdict in plan.verdicts.items() if name.startswith("weight"))
     with pytest.raises(UserError, match="left out of weight"):
         make("cuda", kernels="triton")
@@ -194,4 +208,4 @@ def test_a_race_is_run_once_and_read_back_whole(monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     for outcome in (verdicts, {}):
         monkeypatch.setattr(checks, "race", lambda *_, outcome=outcome: outcome)
-        assert checks.cached_race([], torch.device("cpu"), forced=False) == verdicts
+        assert checks.cached_race([], torch.device("cpu"), forced=False, seconds=1) == verdicts

@@ -117,7 +117,7 @@ def test_every_variant_is_captured(name):
     learner = workload.learner(config, workload.batches(config, "cuda"))
     for _ in range(8):
         learner.step()
-    assert learner.plan.graph and learner.plan.compile and not learner.plan.notes
+    assert learner.plan.graph and learner.plan.compile and not learner.plan.failures
     assert learner.task.metrics.isfinite().all()
 
 
