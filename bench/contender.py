@@ -6,7 +6,7 @@ import resource
 import time
 from multiprocessing import get_context
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,14 +14,26 @@ from bench import workload
 from bench.stock import Level, Stock
 from bench.stock_task import StockTask
 from ganforge.config import Config
+from ganforge.kernels.launch import Schedule, scheduled
+from ganforge.runtime import learner
 from ganforge.runtime.host import keep_freed_memory
 from ganforge.runtime.learner import Learner
 from ganforge.runtime.plan import DTYPES, native_precision
 
 
+class Entry(NamedTuple):
+    """One way of training."""
+
+    level: Level | None  # of stock PyTorch; None is ganforge
+    config: Config
+    schedule: Schedule = Schedule()
+    race_seconds: float = learner.RACE_SECONDS
+
+
 class _Worker:
-    def __init__(self, level: Level | None, config: Config, device: str, by_hand: bool) -> None:
-        self.level, self.config, self.device, self.by_hand = level, config, torch.device(device), by_hand
+    def __init__(self, entry: Entry, device: str, by_hand: bool) -> None:
+        self.level, self.config = entry.level, entry.config
+        self.device, self.by_hand = torch.device(device), by_hand
         self.shares = {0: 1.0}  # a step of each variant, and how often that comes
 
     def _wait(self) -> float:
@@ -87,24 +99,24 @@ class _Worker:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
-def _serve(pipe: Connection, cache: str | None, *arguments: Any) -> None:
+def _serve(pipe: Connection, cache: str | None, entry: Entry, device: str, by_hand: bool) -> None:
     if cache:
         os.environ.update(TORCHINDUCTOR_CACHE_DIR=f"{cache}/inductor", TRITON_CACHE_DIR=f"{cache}/triton")
-    worker = _Worker(*arguments)
+    learner.RACE_SECONDS = entry.race_seconds
+    worker = _Worker(entry, device, by_hand)
     pipe.send(None)
-    while request := pipe.recv():
-        pipe.send(getattr(worker, request[0])(*request[1:]))
+    with scheduled(entry.schedule):
+        while request := pipe.recv():
+            pipe.send(getattr(worker, request[0])(*request[1:]))
 
 
 class Contender:
-    """`level` None is ganforge. Compile caches go under `cache`, or in their usual place."""
+    """Compile caches go under `cache`, or in their usual place."""
 
-    def __init__(
-        self, cache: str | None, level: Level | None, config: Config, device: str, by_hand: bool
-    ) -> None:
+    def __init__(self, cache: str | None, entry: Entry, device: str, by_hand: bool) -> None:
         context = get_context("spawn")
         self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=_serve, args=(theirs, cache, level, config, device, by_hand))
+        self.process = context.Process(target=_serve, args=(theirs, cache, entry, device, by_hand))
         self.process.start()
         theirs.close()
 

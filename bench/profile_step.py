@@ -21,8 +21,8 @@ def launches(learner: Learner) -> list[tuple[float, float, str]]:
 
 
 def main() -> None:
-    config = workload.config(compile=True)
-    learner = Learner(config, workload.batches(config, "cuda"), say=lambda _: None)
+    config = workload.config()
+    learner = workload.learner(config, workload.batches(config, "cuda"))
     for _ in range(50):
         learner.step()
     timeline = launches(learner)

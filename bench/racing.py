@@ -4,35 +4,43 @@ import contextlib
 import statistics
 import sys
 import tempfile
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from bench.contender import Contender
+from bench.contender import Contender, Entry
 from bench.stock import Level
-from ganforge.config import Config
 from ganforge.runtime.checks import GRADIENT_TOLERANCE, TOLERANCE
 
-TURN_SECONDS = 0.25
+TURN_SECONDS = {"cpu": 0.25, "cuda": 0.04}
 PARITY = {"losses": 0.02, "d": 0.25, "g": 0.4}  # relative; bf16 rounding flips some ReLUs in the gradients
 ROUNDED_PARITY = {"losses": TOLERANCE, "d": GRADIENT_TOLERANCE}  # where the first row is in 16 bits too
+MAX_AUTOTUNE = "max-autotune-no-cudagraphs"  # the whole step is captured, which Inductor's graphs are not
 EAGER, OURS = "eager fp32", "ganforge"
 COLD = ("+ compile", OURS)  # these fill the compile caches that all later rows find warm
-Entries = dict[str, tuple[Level | None, Config]]
+Entries = dict[str, Entry]
 Row = dict[str, Any]
 
 
-def stock_levels(cuda: bool, mode: str) -> dict[str, Level]:
-    levels = {EAGER: Level(), "+ AMP, channels-last, fused Adam": Level(True), "+ compile": Level(True, mode)}
-    graphs = {"+ CUDA graph": Level(True, mode, True), "+ CUDA graph, no compile": Level(True, None, True)}
-    return levels | graphs if cuda else levels
+def stock_levels(cuda: bool, mode: str = "default") -> dict[str, Level]:
+    """Returns stock PyTorch's levels. The slowest to start come last."""
+    levels = {EAGER: Level(), "+ AMP, channels-last, fused Adam": Level(True)}
+    if not cuda:
+        return levels | {"+ compile": Level(True, mode)}
+    return levels | {
+        "+ CUDA graph": Level(True, None, True),
+        "+ compile": Level(True, mode),
+        "+ compile, CUDA graph": Level(True, mode, True),
+        "+ compile max-autotune, CUDA graph": Level(True, MAX_AUTOTUNE, True),
+    }
 
 
 def begin(
     warm: Contender, cold: Contender | None, truth: dict[str, np.ndarray] | None, limits: dict[str, float]
 ) -> Row:
     """Starts a contender, and compares its first step with the first row's."""
-    row: Row = {"cold_seconds": None, "times": []}
+    row: Row = {"cold_seconds": None}
     if cold:
         row["cold_seconds"] = cold.ask("start")["warm_seconds"]
         cold.close()
@@ -46,40 +54,49 @@ def begin(
     return row | {"guess": warm.ask("warm_up")}
 
 
-def measure(entries: Entries, device: str, rounds: int, by_hand: bool = True) -> dict[str, Row]:
-    """`by_hand`: the stock rows are those of `stock.py`, and start-up is timed with empty caches too."""
+def measure(
+    entries: Entries, device: str, rounds: int, by_hand: bool = True, cold: bool = False
+) -> Iterator[dict[str, Row]]:
+    """Yields the rows after each race. A GPU's are so short that one is run whenever a contender joins.
+
+    `by_hand`: the stock rows are those of `stock.py`. `cold`: start-up is timed with empty caches too.
+    """
     rows: dict[str, Row] = {}
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
 
         def enter(name: str) -> Contender:
-            level, config = entries[name]
-            cache = f"{scratch}/{'stock' if level else 'ours'}" if by_hand else None
-            return stack.enter_context(contextlib.closing(Contender(cache, level, config, device, by_hand)))
+            cache = f"{scratch}/{'stock' if entries[name].level else 'ours'}" if cold else None
+            return stack.enter_context(contextlib.closing(Contender(cache, entries[name], device, by_hand)))
 
-        cold = {name: enter(name) for name in COLD if name in entries and by_hand}
-        warm = {name: enter(name) for name in entries}
-        for contender in (*cold.values(), *warm.values()):
+        fillers = {name: enter(name) for name in COLD if name in entries and cold}
+        contenders = {name: enter(name) for name in entries}
+        for contender in (*fillers.values(), *contenders.values()):
             contender.await_imports()
-        for name, contender in warm.items():
+        truth, limits = None, PARITY if by_hand else ROUNDED_PARITY
+        for number, (name, contender) in enumerate(contenders.items(), 1):
             try:
-                truth = next(iter(rows.values()))["first"] if rows else None
-                row = begin(contender, cold.get(name), truth, PARITY if by_hand else ROUNDED_PARITY)
+                rows[name] = row = begin(contender, fillers.get(name), truth, limits)
             except (EOFError, ArithmeticError) as fault:  # a process that dies has printed its traceback
                 print(f"{name.strip()} is left out: {fault!r}", file=sys.stderr)
                 if name == OURS or not rows:
                     raise
-                continue
-            rows[name] = row | {"stock": entries[name][0] is not None}
-            if name.startswith(" "):  # a variant finds the caches part full
-                rows[name]["warm_seconds"] = None
-            print(f"{name.strip()}: ready, near {row['guess'] * 1000:.3g} ms a step", file=sys.stderr)
-        for _ in range(rounds):
-            for name, row in rows.items():
-                row["times"].append(warm[name].ask("time", max(1, round(TURN_SECONDS / row["guess"]))))
+            else:
+                first = row.pop("first")
+                truth = truth or first
+                print(f"{name.strip()}: ready, near {row['guess'] * 1000:.3g} ms a step", file=sys.stderr)
+            if device == "cuda" or number == len(contenders):
+                _race(rows, contenders, rounds, TURN_SECONDS[device])
+                yield rows
+
+
+def _race(rows: dict[str, Row], contenders: dict[str, Contender], rounds: int, turn_seconds: float) -> None:
+    times: dict[str, list[float]] = {name: [] for name in rows}
+    for _ in range(rounds):
         for name, row in rows.items():
-            row["peak_bytes"], row["seconds"] = warm[name].ask("peak_bytes"), statistics.median(row["times"])
-            del row["first"], row["guess"]
-    return rows
+            times[name].append(contenders[name].ask("time", max(1, round(turn_seconds / row["guess"]))))
+    for name, row in rows.items():
+        row["times"], row["seconds"] = times[name], statistics.median(times[name])
+        row["peak_bytes"] = contenders[name].ask("peak_bytes")
 
 
 def ratio(slower: Row, faster: Row) -> float:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bench import commands, workload
+from bench.contender import Entry
 from bench.racing import OURS, Entries, measure, ratio, stock_levels
 from ganforge import recipe
 from ganforge.config import Config
@@ -46,8 +47,8 @@ def main(argv: list[str]) -> dict[str, dict[str, Any]]:
     )
     parser.add_argument("--out", type=Path, default=Path("reports/all.json"))
     options = parser.parse_args(argv)
-    device, report = choose_device(options.device), {}
-    levels = stock_levels(device.type == "cuda", "default")
+    device, report = choose_device(options.device), dict[str, dict[str, Any]]()
+    levels = stock_levels(device.type == "cuda")
     levels = {n: each for n, each in levels.items() if each.tuned and not any(t in n for t in options.skip)}
     options.out.parent.mkdir(parents=True, exist_ok=True)
     print(f"{hardware(device)}; {native_precision(device)}\n")
@@ -55,9 +56,9 @@ def main(argv: list[str]) -> dict[str, dict[str, Any]]:
     print("|---" * (4 + len(levels)) + "|")
     for name in options.cases:
         config = cases(device.type)[name].updated(dict(pair.split("=", 1) for pair in options.set))
-        entries: Entries = {n: (level, config) for n, level in levels.items()} | {OURS: (None, config)}
+        entries: Entries = {n: Entry(level, config) for n, level in (levels | {OURS: None}).items()}
         try:
-            rows = measure(entries, device.type, options.rounds, by_hand=False)
+            *_, rows = measure(entries, device.type, options.rounds, by_hand=False)
         except (EOFError, ArithmeticError):  # it has said why
             continue
         ratios = {n: ratio(rows[n], rows[OURS]) if n in rows else math.nan for n in levels}
@@ -71,6 +72,6 @@ def main(argv: list[str]) -> dict[str, dict[str, Any]]:
         print(f"| {' | '.join(map(str, cells + [f'{each:.2f}' for each in ratios.values()]))} |", flush=True)
     if "commands" not in options.skip:
         commands.main(["--device", device.type])
-    if failed := [name for name in options.cases if name not in report]:
-        raise SystemExit(f"failed: {'; '.join(failed)}")
+    if failed := [name for name in options.cases if len(report.get(name, {}).get("rows", ())) <= len(levels)]:
+        raise SystemExit(f"a row is missing from: {'; '.join(failed)}")
     return report

@@ -6,22 +6,23 @@
 
 import argparse
 import json
+import math
 import sys
+from collections.abc import Collection
 from dataclasses import asdict, replace
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from bench import ceiling, workload
-from bench.racing import EAGER, OURS, Entries, measure, ratio, stock_levels
+from bench.contender import Entry
+from bench.racing import EAGER, MAX_AUTOTUNE, OURS, Entries, Row, measure, ratio, stock_levels
 from ganforge.config import Config
 from ganforge.kernels.dialect import INSTALLED
-from ganforge.runtime.plan import DTYPES, choose_device, hardware, native_precision
+from ganforge.kernels.launch import Schedule
+from ganforge.runtime.plan import DTYPES, Plan, choose_device, hardware, kernels_obstacle, native_precision
 
 OTHERS = {
     "--all": "recipes",
@@ -30,31 +31,43 @@ OTHERS = {
     "--quality": "quality",
     "--onnx": "inference",
 }
+LEGEND = """
+spread: half the range of the rounds. parity: the first step against the first row's.
+x eager, x stock: speed against the first row, and against the fastest stock row (only if all of those ran).
+of peak: the convolutions' FLOPs against the machine's measured rate.
+cold, warm: seconds to the first step, with empty and with filled caches."""
 
 
-def line_up(config: Config, cuda: bool, mode: str) -> Entries:
-    changes: dict[str, dict[str, Any]] = {OURS: {}}
-    if cuda:
-        changes |= {
-            "  Triton forced": {"kernels": "triton"},
-            "  compile off": {"compile": False},
-            "  graph off": {"graph": False},
-            "  Triton off": {"kernels": "torch"},
-        }
-    rows: Entries = {name: (level, config) for name, level in stock_levels(cuda, mode).items()}
-    return rows | {name: (None, replace(config, **each)) for name, each in changes.items()}
+def variants(config: Config, fused: bool) -> Entries:
+    """Returns ganforge on a GPU with one thing changed, and last with every candidate for more speed."""
+    ours, compiled = Entry(None, config), replace(config, compile=True)
+    if not fused:
+        return {"  compiled": Entry(None, compiled), "  graph off": Entry(None, replace(config, graph=False))}
+    return {
+        "  every tile raced": ours._replace(race_seconds=math.inf),
+        **{
+            f"  {key.replace('_', ' ')}": ours._replace(schedule=Schedule(**{key: True}))
+            for key in Schedule._fields
+        },
+        "  Triton off": Entry(None, replace(config, kernels="torch")),
+        "  graph off": Entry(None, replace(config, graph=False)),
+        "  compiled": Entry(None, compiled),
+        "  compiled, every candidate": Entry(None, compiled, Schedule(True, True, True), math.inf),
+    }
 
 
-def summarise(rows: dict[str, dict[str, Any]], batch: int, floor_seconds: float) -> None:
+def summarise(rows: dict[str, Row], stock: Collection[str], batch: int, floor_seconds: float) -> None:
+    """Adds each row's figures. Nothing is compared with the best of `stock` unless all of those ran."""
+    whole = rows.keys() >= set(stock)
     for row in rows.values():
         seconds, times = row["seconds"], row["times"]
         row["ms"], row["images_per_second"] = seconds * 1000, batch / seconds
         row["share_of_peak"], row["spread"] = floor_seconds / seconds, (max(times) - min(times)) / seconds / 2
         row["over_eager"] = ratio(rows[EAGER], row)
-        row["over_best_stock"] = min(ratio(rival, row) for rival in rows.values() if rival["stock"])
+        row["over_best_stock"] = min(ratio(rows[name], row) for name in stock) if whole else None
 
 
-def show(rows: dict[str, dict[str, Any]]) -> None:
+def show(rows: dict[str, Row]) -> None:
     columns = {
         "images/s": ("images_per_second", ",.0f"),
         "ms": ("ms", ".3f"),
@@ -65,19 +78,21 @@ def show(rows: dict[str, dict[str, Any]]) -> None:
         "cold s": ("cold_seconds", ".1f"),
         "warm s": ("warm_seconds", ".1f"),
     }
-    print(f"{'':34}{''.join(f'{title:>9}' for title in (*columns, 'peak MB', 'parity'))}")
+    print(f"{'':36}{''.join(f'{title:>9}' for title in (*columns, 'peak MB', 'parity'))}")
     for name, row in rows.items():
         cells = ["-" if row[key] is None else format(row[key], style) for key, style in columns.values()]
         cells += [f"{row['peak_bytes'] / 1e6:,.0f}", f"{max(row['parity'].values()):.1%}"]
-        print(f"{name:34}{''.join(f'{cell:>9}' for cell in cells)}")
-    plan = rows[OURS]["plan"]
-    print("\nganforge ran:", *plan.describe()[1:], sep="\n  ")
+        print(f"{name:36}{''.join(f'{cell:>9}' for cell in cells)}")
+    print(LEGEND)
+
+
+def show_plan(plan: Plan) -> None:
+    print("ganforge ran:", *plan.describe()[1:], sep="\n  ")
     if plan.verdicts:
         print(f"\n{'pass, with its tail':76}{'Triton us':>10}{'cuDNN us':>10}  winner")
     for name, verdict in plan.verdicts.items():
-        print(
-            f"{name:76}{verdict.triton_us or np.nan:10.1f}{verdict.cudnn_us:10.1f}  {verdict.tile or 'cuDNN'}"
-        )
+        triton_us = verdict.triton_us or math.nan
+        print(f"{name:76}{triton_us:10.1f}{verdict.cudnn_us:10.1f}  {verdict.tile or 'cuDNN'}")
 
 
 def main(argv: list[str]) -> None:
@@ -90,11 +105,13 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--size", type=int, default=64, help="4 to 7 times a power of two")
     parser.add_argument("--channels", type=int, default=3)
     parser.add_argument("--rounds", type=int, default=7)
-    modes = ["default", "max-autotune-no-cudagraphs"]
+    modes = ["default", MAX_AUTOTUNE]
     parser.add_argument("--stock-mode", default=modes[0], choices=modes, help="of the baseline's compiler")
     parser.add_argument(
         "--skip", nargs="+", default=[], metavar="TEXT", help="leave out rows with this in their name"
     )
+    parser.add_argument("--variants", action="store_true", help="on a GPU, race ganforge's own forms instead")
+    parser.add_argument("--no-cold", action="store_true", help="use the usual caches, and time no cold start")
     parser.add_argument("--out", type=Path, default=Path("reports/bench.json"))
     options = parser.parse_args(argv)
     device = choose_device(options.device)
@@ -102,23 +119,28 @@ def main(argv: list[str]) -> None:
     config = workload.config(
         batch=options.batch, size=(options.size, options.size), channels=options.channels
     )
-    entries = line_up(config, device.type == "cuda", options.stock_mode)
-    entries = {
-        n: e for n, e in entries.items() if n in (EAGER, OURS) or not any(text in n for text in options.skip)
+    levels = stock_levels(device.type == "cuda", options.stock_mode)
+    rivals = {name: Entry(level, config) for name, level in levels.items()}
+    entries = {EAGER: rivals.pop(EAGER), OURS: Entry(None, config)}
+    if options.variants:
+        rivals = variants(config, not kernels_obstacle(device, precision))
+    entries |= {
+        name: entry for name, entry in rivals.items() if not any(text in name for text in options.skip)
     }
 
-    peak = ceiling.peak_flops(device, DTYPES[precision])  # and again after, in case the machine was busy
-    rows = measure(entries, device.type, options.rounds)
-    flops, peak = ceiling.step_flops(config), max(peak, ceiling.peak_flops(device, DTYPES[precision]))
-    summarise(rows, config.batch, flops / peak)
+    flops, peak = ceiling.step_flops(config), ceiling.peak_flops(device, DTYPES[precision])
     versions = {name: version(name) for name in ["ganforge", "torch", *["triton"] * INSTALLED]}
-    print(f"dcgan-2015, {options.size} px, batch {config.batch}: {flops / 1e9:.0f} GFLOP a step")
+    report = {"hardware": hardware(device), "versions": versions, "precision": precision, "step_flops": flops}
+    options.out.parent.mkdir(parents=True, exist_ok=True)
+    for rows in measure(entries, device.type, options.rounds, cold=not options.no_cold):
+        peak = max(peak, ceiling.peak_flops(device, DTYPES[precision]))  # again, in case the machine was busy
+        summarise(rows, levels, config.batch, flops / peak)
+        report |= {"peak_flops": peak, "arguments": argv, "rows": rows}
+        options.out.write_text(json.dumps(report, indent=1, default=asdict))
+    show_plan(rows[OURS]["plan"])
+    print(f"\ndcgan-2015, {options.size} px, batch {config.batch}: {flops / 1e9:.0f} GFLOP a step")
     print(f"{hardware(device)}; {precision} peak {peak / 1e12:.3g} TFLOP/s\n")
     show(rows)
-    report = {"hardware": hardware(device), "versions": versions, "precision": precision, "step_flops": flops}
-    report |= {"peak_flops": peak, "arguments": argv, "rows": rows}
-    options.out.parent.mkdir(parents=True, exist_ok=True)
-    options.out.write_text(json.dumps(report, indent=1, default=asdict))
     if len(rows) < len(entries):
         sys.exit(f"left out: {', '.join(entries.keys() - rows.keys())}")
 

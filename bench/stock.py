@@ -44,6 +44,8 @@ class Stock:
         }
         self.amp = torch.autocast(self.device.type, dtype, enabled=dtype.itemsize == 2, cache_enabled=False)
         self.latents = torch.zeros(config.batch, config.latent, 1, 1, dtype=dtype, device=self.device)
+        if level.tuned:  # with the weight's strides, or Inductor expects another layout of cuDNN and fails
+            self.latents = self.latents.view(config.batch, 1, 1, -1).permute(0, 3, 1, 2)
         self.position = torch.zeros(1, dtype=torch.int64, device=self.device)
         self.losses = torch.zeros(2, device=self.device)
         self.rng = torch.Generator(self.device)

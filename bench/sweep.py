@@ -1,21 +1,24 @@
-"""Times a wide range of tiles on each pass of a network, to guide `kernels/tiles.py`."""
+"""Times each pass of a recipe on every candidate tile, or on many more, to guide `kernels/tiles.py`."""
 
 import argparse
 import itertools
 import json
+import sys
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict, replace
+from dataclasses import replace
 from multiprocessing import get_context
 from pathlib import Path
 
 import torch
 
 from bench import workload
+from ganforge import recipe
 from ganforge.data.limits import cpu_count
-from ganforge.kernels import race
+from ganforge.kernels import race, tma
 from ganforge.kernels.launch import Chip, cdiv, chip_of
 from ganforge.kernels.shapes import Pass, Tile
 from ganforge.kernels.tiles import candidates, product
+from ganforge.runtime.plan import kernels_obstacle
 
 DEVICE = torch.device("cuda", 0)
 SHAPES = [  # m, n, k, warps, stages
@@ -46,34 +49,52 @@ def variants(job: Pass, chip: Chip) -> list[Tile]:
                 tiles += [replace(tile, splits=max(1, chip.processors * waves // count)) for waves in (1, 2)]
             else:
                 tiles += [tile, replace(tile, swap=True)]
+        tiles += [
+            replace(tile, kernel="tma") for tile in tiles if chip.capability == 90 and tma.fits(job, tile)
+        ]
     return list(dict.fromkeys(tiles))
 
 
-def build(entries: list[tuple[Pass, Tile]]) -> None:
+def build(entries: list[tuple[Pass, Tile | None]]) -> None:
     race.precompile(entries, DEVICE)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--recipe", default="dcgan-2015", choices=recipe.built_in())
     parser.add_argument("--batch", type=int, default=128)
     parser.add_argument("--size", type=int, default=64)
-    parser.add_argument("--out", type=Path, default=Path("reports/sweep.json"))
+    parser.add_argument("--wide", action="store_true")
+    parser.add_argument("--out", type=Path, default=Path("reports/tiles.json"))
     options = parser.parse_args()
-    settings = workload.config(batch=options.batch, size=(options.size, options.size))
+    if why_not := kernels_obstacle(DEVICE, "bf16"):
+        print(f"There are no tiles to time: {why_not}")
+        return
+    settings = workload.of_recipe(options.recipe, batch=options.batch, size=options.size)
     jobs = race.passes_of(workload.task(settings, DEVICE, torch.bfloat16, "triton").step, DEVICE)
-    tiles = {job: variants(job, chip_of(DEVICE)) for job in jobs}
-    entries, workers = [(job, tile) for job in jobs for tile in tiles[job]], min(16, cpu_count())
+    tiles = {job: (variants if options.wide else candidates)(job, chip_of(DEVICE)) for job in jobs}
+    entries, workers = [(job, tile) for job in jobs for tile in (None, *tiles[job])], min(16, cpu_count())
     with ProcessPoolExecutor(workers, get_context("spawn")) as pool:
         list(pool.map(build, [entries[start : start + 4] for start in range(0, len(entries), 4)]))
-    report = {}
+    options.out.parent.mkdir(parents=True, exist_ok=True)
+    report: dict[str, dict[str, object]] = {}
     for job in jobs:
         with torch.backends.cudnn.flags(enabled=True, benchmark=True):
             times, faults = race.measure(job, tiles[job], DEVICE)
-        ranked = sorted(times.items(), key=lambda item: item[1])
-        report[str(job)] = {"times": [[tile and asdict(tile), us] for tile, us in ranked], "faults": faults}
-        print(f"{job}: cuDNN {times[None]:.1f} us; {ranked[0][0]} {ranked[0][1]:.1f} us", flush=True)
-        options.out.parent.mkdir(parents=True, exist_ok=True)
-        options.out.write_text(json.dumps(report))
+        ranked = {
+            str(tile or "cuDNN"): round(times[tile], 2) for tile in sorted(times, key=times.__getitem__)
+        }
+        report[str(job)] = {"microseconds": ranked, "first_choice": str(tiles[job][0]), "faults": faults}
+        options.out.write_text(json.dumps(report, indent=1))
+        best, microseconds = next(iter(ranked.items()))
+        print(
+            f"{job}: cuDNN {times[None]:.1f} us; {best} {microseconds:.1f} us",
+            *faults,
+            sep="\n  ",
+            flush=True,
+        )
+    if any(each["faults"] for each in report.values()):
+        sys.exit("some tiles are unsound")
 
 
 if __name__ == "__main__":

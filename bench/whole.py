@@ -12,7 +12,7 @@ from pathlib import Path
 
 from bench import workload
 from bench.commands import command
-from bench.contender import Contender
+from bench.contender import Contender, Entry
 from bench.stock import Level
 from ganforge.run import Run
 from ganforge.runtime.plan import choose_device, hardware
@@ -29,7 +29,7 @@ def main(argv: list[str]) -> float:
     config = workload.of_recipe("dcgan-2015", device.type)
     with (
         tempfile.TemporaryDirectory() as scratch,
-        contextlib.closing(Contender(None, Level(), config, device.type, True)) as eager,
+        contextlib.closing(Contender(None, Entry(Level(), config), device.type, True)) as eager,
     ):
         eager.await_imports()
         eager.ask("start")

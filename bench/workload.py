@@ -14,11 +14,10 @@ from ganforge.runtime.ranks import ALONE, Ranks
 from ganforge.tasks.task import Task
 
 CLASSES = 2
-DEFAULT_RUN_SECONDS = 600
 
 
 def config(**changes: Any) -> Config:
-    return replace(Config(size=(64, 64), channels=3, batch=128), **changes)
+    return replace(of_recipe("dcgan-2015", batch=128), **changes)
 
 
 def of_recipe(name: str, kind: str = "cuda", /, **changes: Any) -> Config:
@@ -43,12 +42,13 @@ def counts(settings: Config) -> list[int]:
 
 
 def learner(settings: Config, data: ResidentBatches) -> Learner:
-    """Planned as for a run with no flags."""
-    known = counts(settings)
-    examples = data.images[: sum(known)]
+    """Returns one that is planned as `train` would plan it, from the recipe's own budget."""
+    known, steps = counts(settings), settings.total_steps(len(data.images))
+    seconds = None if settings.minutes is None else 60 * settings.minutes
     return Learner(
-        settings, data, known, examples=examples, seconds_left=DEFAULT_RUN_SECONDS, say=lambda _: None
-    )
+        settings, data, known, examples=data.images[: sum(known)], steps_left=steps, seconds_left=seconds,
+        say=lambda _: None,
+    )  # fmt: skip
 
 
 def task(
