@@ -38,6 +38,7 @@ bench: .venv/ready
 
 kernel-check: .venv/dev-ready
 	$(BIN)/pytest --quiet --numprocesses 2 -m triton
+	$(BIN)/pytest --quiet --numprocesses 2 --exhaustive tests/nullgpu
 	$(BIN)/python -m bench.kernel_check
 
 # With a PYTHON that already has the dependencies, this needs no network.

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # some tests import ONNX Runtime before ganforge
 HAS_GPU = os.path.exists("/dev/nvidiactl") and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
@@ -24,12 +25,19 @@ torch.save((images, model((images - mean) / deviation).pooler_output), "expected
 """
 
 
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="also run the tests marked exhaustive")
+
+
 def pytest_configure(config):
+    config.addinivalue_line("markers", "exhaustive: too slow for every commit")
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU")
     config.addinivalue_line("markers", "triton: runs Triton kernels, on a GPU or in the interpreter")
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("exhaustive") and not item.config.getoption("--exhaustive"):
+        pytest.skip("slow; `make kernel-check` runs it")
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs an NVIDIA GPU; `make gpu-check` runs it")
     if item.get_closest_marker("triton"):
