@@ -40,7 +40,11 @@ def main(argv: list[str] | None = None) -> dict[str, float]:
     header = Run(options.run).load(options.checkpoint, None)[0]
     model, data = load(options.run, Model, checkpoint=options.checkpoint), header.data or ""
     config = replace(header.config, classes=(), include=(), holdout=0.2)
-    classes = tuple(ganforge.inspect(data).classes)
+    classes = tuple(
+        ganforge.inspect(
+            data, layout=config.layout, class_names=config.class_names, labels_file=config.labels_file
+        ).classes
+    )
     train, test = (classifier.real(data, replace(config, split=s), classes) for s in ("train", "test"))  # type: ignore[arg-type]
     reader = classifier.Classifier([train], len(classes), options.steps, seed=0)
 

@@ -35,7 +35,6 @@ class Config(DataSettings):
     size: tuple[int, int] = _within((64, 64), 4, MAX_SIDE)  # width, height
     channels: int = 3
     input_channels: int = 1
-    input_half: Literal["none", "left", "right"] = "none"  # of side-by-side pairs; the data decides it
     flip: bool = False  # mirror real images at random
     # Each real image, or both halves of a pair alike, is moved, scaled and turned by up to so much.
     warp_shift: float = _within(0.0, 0, 0.5)  # of a side

@@ -9,14 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from ganforge import compatibility
 from ganforge import recipe as recipe_files
 from ganforge.checkpoint import Header
 from ganforge.config import FILES, PLAN, RESUMABLE, Config
 from ganforge.errors import UserError
 from ganforge.files import unused
+from ganforge.pictures import as_array
 from ganforge.progress import say
 from ganforge.run import Run
 from ganforge.transfer import Parent
@@ -202,7 +201,7 @@ def _on_data(run: Run, header: Header, dataset: "Dataset") -> Header:
 
 
 def readable(data: Any) -> "Data":
-    return data if isinstance(data, str | os.PathLike) else np.asarray(data)
+    return data if isinstance(data, str | os.PathLike) else as_array(data, "images")
 
 
 def source_of(data: Any) -> str | None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ganforge.data.pictures import MODES, Look, viewed
 from ganforge.errors import UserError
-from ganforge.pictures import LUMA, as_image, pixels_of
+from ganforge.pictures import LUMA, as_array, as_image, pixels_of
 
 NATIVE_PIXELS = 50_000_000  # for a model trained on patches, whose network runs on every pixel
 
@@ -28,7 +28,7 @@ class Translator:
 
     def translate(self, image: np.ndarray) -> np.ndarray:
         """uint8 [H, W] or [H, W, C] of any size, to [H, W, channels]."""
-        image = np.atleast_3d(np.asarray(image))
+        image = np.atleast_3d(as_array(image, "images"))
         if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] not in MODES or not image.size:
             raise UserError(f"expected a uint8 image, [H, W] or [H, W, C], not {image.dtype} {image.shape}")
         if self.fitting["fit"] == "patch" and image.shape[0] * image.shape[1] > NATIVE_PIXELS:

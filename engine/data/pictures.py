@@ -285,7 +285,7 @@ def _surroundings(points: marks.Points, whole: Size, patch: Size) -> tuple[int, 
     side, room = np.array(patch), np.subtract(whole, patch)
     start = np.clip(points.min(0) - 0.75 * side, 0, room).astype(int)
     end = np.clip(points.max(0) - 0.25 * side, 0, room).astype(int) + side
-    return start[0], start[1], end[0], end[1]
+    return int(start[0]), int(start[1]), int(end[0]), int(end[1])
 
 
 def _fitted(raw: Raw, look: Look, maybe_mask: bool) -> tuple[np.ndarray, Size, float]:

@@ -28,6 +28,7 @@ class DataSettings:
     unlabeled: str = ""  # a classifier's further images, whose folders mean nothing
     # Input and target: the halves of one image, or a photo and its mask
     pairs: Literal["auto", "left-right", "right-left", "photo-mask", "mask-photo"] = "auto"
+    input_half: Literal["none", "left", "right"] = "none"  # of side-by-side pairs; the data decides it
     validation: float = 0.08  # share of a paired task's images that is held out, to choose the best model
 
     # What a picture looks like
@@ -89,6 +90,9 @@ class DataSettings:
             "cache_gb": (0 < self.cache_gb < math.inf, "above 0"),
             "workers": (0 <= self.workers <= 1024, "between 0 and 1024"),
         }
+        if "mask" in self.pairs:
+            finding = self.task == "translate" and self.layout in ("auto", "inner-classes")
+            rules["pairs"] = finding, "auto, left-right or right-left, but for translate with layout=auto"
         if self.task == "colorize":
             rules["channels"] = self.channels in ("auto", 3), "3 to colourise"
         if self.task == "classify":

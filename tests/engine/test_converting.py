@@ -1,5 +1,6 @@
 """`colorize` and `translate` on files as users have them."""
 
+import struct
 import subprocess
 import sys
 
@@ -170,3 +171,37 @@ def test_a_photo_of_twelve_megapixels(colouriser_file):
     image = np.asarray(grey(1, (400, 300)).resize((4000, 3000)))
     coloured = ganforge.load(colouriser_file).translate(image)
     assert coloured.shape == (3000, 4000, 3) and np.abs(coloured[::7] @ LUMA - image[::7]).max() <= 0.52
+
+
+def linear_grey_profile():
+    """An ICC profile with a white point of D50 and a gamma of 1."""
+    white = struct.pack(">3i", 63190, 65536, 54061)
+    head = struct.pack(">I4xI", 192, 0x02100000) + b"mntrGRAYXYZ " + bytes(12) + b"acsp"
+    table = struct.pack(">I4sII4sII", 2, b"wtpt", 156, 20, b"kTRC", 176, 16)
+    tags = b"XYZ " + bytes(4) + white + b"curv" + struct.pack(">IIHH", 0, 1, 256, 0)
+    return (head.ljust(68, b"\0") + white).ljust(128, b"\0") + table + tags
+
+
+@pytest.mark.parametrize(("white", "dtype"), [(255, np.uint8), (65535, np.uint16)])
+def test_a_grey_profile_gives_the_brightness_that_a_viewer_shows(white, dtype, colorize, tmp_path):
+    values = np.tile(np.linspace(0.02, 0.9, 48) * white, (8, 1)).astype(dtype)
+    path = put(tmp_path / "linear.tif", Image.fromarray(values), icc_profile=linear_grey_profile())
+    shown = 255 * (1.055 * (values / white) ** (1 / 2.4) - 0.055)
+    assert np.abs(np.asarray(Image.open(colorize(path).outputs[path])) @ LUMA - shown).max() < 1.5
+    deep = tifffile.imread(colorize(path, format="tiff").outputs[path])
+    assert np.abs(deep @ LUMA * 255 / white - shown).max() < 1.5
+
+
+@pytest.mark.parametrize("pairs", ["auto", "right-left"])
+def test_a_model_of_side_by_side_pairs_takes_the_input_half_of_one(pairs, tiny, tmp_path):
+    halves = [np.asarray(grey(seed, (16, 16))) for seed in range(4)]
+    for number in range(3):
+        pair = put(tmp_path / f"data/{number}.png", Image.fromarray(np.hstack(halves[number : number + 2])))
+    settings = tiny | {"size": 16, "latent": None, "pairs": pairs}
+    run = ganforge.train(tmp_path / "data", tmp_path / "run", recipe="translate", steps=1, **settings)
+    half = put(tmp_path / "half.png", Image.fromarray(halves[2 + (pairs != "auto")]))
+    wide = put(tmp_path / "wide.png", grey(size=(64, 32)))
+    model = ganforge.export(run) if pairs == "auto" else run
+    made = ganforge.translate(model, [pair, half, wide], tmp_path / "out").outputs
+    np.testing.assert_array_equal(Image.open(made[pair]), Image.open(made[half]))
+    assert Image.open(made[wide]).size == (64, 32)

@@ -174,3 +174,42 @@ def test_a_full_disk_keeps_the_last_checkpoint(trained, trained_copy, monkeypatc
         ganforge.resume(trained_copy, steps=22, keep_checkpoints=1)
     assert len(os.listdir(trained_copy / "checkpoints")) == 3
     assert_same_state(trained_copy, trained)
+
+
+def test_other_images_are_refused_and_a_lesser_change_keeps_the_earlier_model(pictures, tiny, tmp_path):
+    data = shutil.copytree(pictures, tmp_path / "data")
+    run = ganforge.train(data, tmp_path / "run", steps=2, **tiny)
+    before = Run(run).saved()[2].read_bytes()
+    with pytest.raises(UserError, match=r"not the images .* --from"):
+        ganforge.resume(run, steps=4, data=np.full((10, 8, 8, 3), 99, np.uint8))
+    for file in list(data.iterdir()):  # renamed images are the same images
+        file.rename(file.with_stem(f"new{file.stem}"))
+    (data / "new0.png").unlink()
+    for steps in (4, 6):
+        ganforge.resume(run, steps=steps)
+    assert Run(run).saved()[2].read_bytes() == before and 6 in Run(run).saved()
+
+
+def test_a_resumed_run_keeps_its_held_out_images_and_its_idle_patterns(scenes, tiny, tmp_path):
+    data = shutil.copytree(scenes / "train", tmp_path / "data")
+    settings = tiny | {"size": 16, "encoder": "none", "exclude": "13.png", "validation": 0.3}
+    run = ganforge.train(data, tmp_path / "run", recipe="colorize", steps=1, **settings)
+    held = Run(run).load()[0].held
+    (data / "13.png").unlink()
+    shutil.copytree(scenes / "test", data / "more")
+    assert Run(ganforge.resume(run, steps=2)).load()[0].held == held and len(held) == 4
+
+
+def test_folder_names_that_are_not_utf8_work_as_data_pile_and_run(classes, pictures, tiny, tmp_path):
+    data, pile, run = (tmp_path / os.fsdecode(name) for name in (b"d\xe9", b"p\xe9", b"r\xe9"))
+    shutil.copytree(classes, data)
+    shutil.copytree(pictures, pile)
+    ganforge.train(data, run, recipe="semi", unlabeled=pile, steps=1, **tiny)
+    header = Run(ganforge.resume(run, steps=2)).load()[0]
+    assert (header.step, header.count) == (2, 30) and ganforge.load(run).classes == ("a", "b")
+
+
+def test_a_link_that_loops_is_refused_as_data(tiny, tmp_path):
+    (tmp_path / "loop").symlink_to("loop")
+    with pytest.raises(UserError, match="link that loops"):
+        ganforge.train(tmp_path / "loop", tmp_path / "run", steps=1, **tiny)

@@ -89,18 +89,27 @@ def _read_tables(
     if lists and len({place.split for place in layout.places.values()}) == 1:
         layout.splits = tables.listed_splits(tree, lists, images())
         layout.tables += lists if layout.splits else []
+    labelled = []
     if settings.labels_file:
-        layout.labels = dict.fromkeys(layout.names, "")
-        layout.labels |= tables.given_labels(settings.labels_file, images(), notes)
+        layout.labels, labelled = tables.given_labels(settings.labels_file, images(), notes), [""]
     elif not settings.paired:
         own = [name for name in others if posixpath.basename(name) in tables.OWN_TABLES]
         for table in sorted(own, key=len):  # an inner folder's table wins
-            if (labels := tables.own_labels(tree, table, images(), notes)) is not None:
-                inside = table.removesuffix(posixpath.basename(table))
-                layout.labels |= {
-                    name: labels.get(name, "") for name in layout.names if name.startswith(inside)
-                }
+            try:
+                labels = tables.own_labels(tree, table, images(), notes)
+            except UserError as error:
+                raise UserError(f"{error} To train without it, set layout=classes.") from None
+            if labels is not None:
+                layout.labels |= labels
                 layout.tables.append(table)
+                labelled.append(posixpath.dirname(table) + "/" * ("/" in table))
+    # Where a table gives the classes, folders do not.
+    inside = tuple(labelled)
+    layout.places |= {
+        folder: place._replace(label="")
+        for folder, place in layout.places.items()
+        if f"{folder}/".startswith(inside)
+    }
     if layout.tables:
         notes.append(f"Read for classes or splits: {listed(layout.tables, 3)}")
 

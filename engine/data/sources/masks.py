@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
-from itertools import chain
+from itertools import chain, dropwhile, pairwise, takewhile
 from statistics import median
 from typing import NamedTuple
 
@@ -26,13 +26,7 @@ HINT = re.compile("mask|gt|truth|label|ann|seg|trimap")  # a quick search for th
 TAIL = re.compile(r"[-_. ][^\W\d_]+\d?$")  # the last word of a stem
 NUMBERS = re.compile(r".*(?<![^\W_])\d+(?![^\W_])")  # a stem, up to its last number that stands alone
 PHOTO_FOLDER = PHOTOS | {*SPLITS}
-# The words of two folders that must agree for their files to be matched, from the most to the fewest.
-CONTEXTS: tuple[Callable[[str], bool], ...] = (
-    lambda word: True,
-    lambda word: word not in SPLITS,
-    lambda word: word in SPLITS,
-    lambda word: False,
-)
+AGREEING = 3  # of the contexts, those in which two folders differ only in words such as `mask`
 
 
 class Group(NamedTuple):
@@ -47,13 +41,19 @@ def _stem(name: str) -> str:
     return nfc(name.rpartition("/")[2].rpartition(".")[0])
 
 
+def _bare(name: str) -> str:
+    """The stem, without words such as `img` and `mask`, nor what follows the latter."""
+    named = takewhile(lambda word: word not in MASKS, dropwhile(MASKS.__contains__, words(_stem(name))))
+    return " ".join(word for word in named if word not in PHOTOS)
+
+
+def _head(name: str) -> str:
+    """The stem, without the end in which a mask's may differ from its photo's."""
+    return " ".join(words(match[0] if (match := NUMBERS.match(stem := _stem(name))) else TAIL.sub("", stem)))
+
+
 def _keys(name: str) -> tuple[str, str]:
-    """What a mask's stem shares with its photo's: all but words such as `mask`, or else all but its end."""
-    stem = _stem(name)
-    parts = words(stem)
-    end = next((at for at, word in enumerate(parts) if at and word in MASKS), None)
-    exact = " ".join(word for word in parts[:end] if word not in MASKS and word not in PHOTOS)
-    return exact, " ".join(words(match[0] if (match := NUMBERS.match(stem)) else TAIL.sub("", stem)))
+    return _bare(name), _head(name)
 
 
 def _kind(name: str) -> tuple[str, bool, str]:
@@ -80,23 +80,32 @@ def _folder_signs(folders: Iterable[str]) -> dict[str, str]:
     }
 
 
+def _tailed(files: list[str]) -> bool:
+    """Whether a few neighbours include a file and its like with another ending: a.png and a_L.png."""
+    trios = (files[at : at + 3] for at in range(0, len(files), -(-len(files) // 4)))
+    pairs = (pair for trio in trios for pair in pairwise(trio))
+    return any(_kind(a)[1:] != _kind(b)[1:] and {*_keys(a)} & {*_keys(b)} for a, b in pairs)
+
+
 def _suspects(folders: dict[str, list[str]]) -> Iterator[Group]:
     """The signs are: a word in the `file`'s name, or in its `folder`'s; a folder `beside` one called images;
     both of those, as `masks`; a `namesake` in the same folder; and a `twin` folder with the same stems."""
     signs = _folder_signs(folders)
     for folder, files in folders.items():
         text = "\0".join(files).replace(folder + "/", "").lower() + "\0"
-        uniform = text.count(f".{suffix_of(files[0])}\0") == len(files) and not HINT.search(text)
-        kinds = {_kind(files[0]): files}
-        if not uniform or len({*map(_kind, files[:SAMPLE])}) > 1:
-            kinds = defaultdict(list)
+        mixed = text.count(f".{suffix_of(files[0])}\0") != len(files)
+        namesakes = (mixed and len({name.rpartition(".")[0] for name in files}) < len(files)) or _tailed(
+            files
+        )
+        kinds, owners = defaultdict(list), defaultdict(set)
+        if namesakes or HINT.search(text) or (mixed and signs[folder]):
             for name in files:
                 kinds[_kind(name)].append(name)
-        owners = defaultdict(set)
-        if len(kinds) > 1 and not all(suffix in JPEGS for suffix, _, _ in kinds):
-            for kind, names in kinds.items():
-                for key in chain.from_iterable(map(_keys, names)):
-                    owners[key].add(kind)
+        else:  # as in most folders, which may be very large
+            kinds[_kind(files[0])] = files
+        for kind, names in kinds.items() if namesakes else ():
+            for key in chain.from_iterable(map(_keys, names)):
+                owners[key].add(kind)
         for (suffix, worded, _), names in kinds.items():
             if sign := signs[folder] or ("file" if worded else ""):
                 yield Group(folder, names, sign)
@@ -127,28 +136,40 @@ def _detail(tree: Tree, name: str) -> float | None:
     return None
 
 
+def _contexts(folder: str) -> tuple[object, ...]:
+    """What a mask's folder shares with its photo's, from the most to the least."""
+    own = sorted(word for word in words(nfc(folder)) if word not in MASKS and word not in PHOTOS)
+    splits, rest = (tuple(word for word in own if (word in SPLITS) == wanted) for wanted in (True, False))
+    return folder, (splits, rest, folder.rpartition("/")[2]), (splits, rest), rest, splits, None
+
+
 def _matcher(photos: list[str]) -> Callable[[str], tuple[str, bool] | None]:
-    """Finds a mask's photo if there is just one, and tells whether their folders agree in every word."""
+    """Finds a mask's photo if there is just one, and tells whether their folders agree."""
+    contexts, folders = cache(_contexts), defaultdict(list)
+    for name in photos:
+        folders[name.rpartition("/")[0]].append(name)
+    near = defaultdict(list)
+    for folder, names in folders.items():
+        for context in enumerate(contexts(folder)):
+            near[context].append(names)
 
     @cache
-    def context(folder: str, level: int) -> tuple[str, ...]:
-        own = (w for w in words(nfc(folder)) if w not in MASKS and w not in PHOTOS and w != "ground")
-        return tuple(sorted(filter(CONTEXTS[level], own)))
-
-    @cache
-    def index(level: int, which: int) -> dict[object, str]:
-        found: dict[object, str] = {}
-        for name in photos:
-            key = context(name.rpartition("/")[0], level), _keys(name)[which]
-            found[key] = "" if key in found else name
+    def index(context: tuple[int, object], key: Callable[[str], str]) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for name in chain.from_iterable(near[context]):
+            own = key(name)
+            found[own] = "" if own in found else name
         return found
 
+    @cache
+    def attempts(folder: str) -> list[tuple[tuple[int, object], Callable[[str], str], Callable[[str], str]]]:
+        keys = (_stem, _stem), (_bare, _bare), (_head, _bare), (_head, _head)  # of the mask, and of the photo
+        return [(each, *pair) for each in enumerate(contexts(folder)) if each in near for pair in keys]
+
     def match(mask: str) -> tuple[str, bool] | None:
-        folder, keys = mask.rpartition("/")[0], _keys(mask)
-        for level in range(len(CONTEXTS)):
-            for own, which in ((0, 0), (1, 0), (1, 1)):
-                if photo := index(level, which).get((context(folder, level), keys[own])):
-                    return photo, not level
+        for context, own, other in attempts(mask.rpartition("/")[0]):
+            if photo := index(context, other).get(own(mask)):
+                return photo, context[0] < AGREEING
         return None
 
     return match
@@ -174,18 +195,28 @@ def find(tree: Tree, folders: dict[str, list[str]], paired: bool) -> dict[str, s
             flat.append(group)
         elif group.sign == "masks" and not paired:
             detailed.append(group)
-    if not (flat or detailed):
-        return {}
-    suspected = {name for group in (*flat, *detailed) for name in group.files}
-    photos = [name for files in folders.values() for name in files if name not in suspected]
-    match, masks = _matcher(photos), dict[str, str]()
-    for group in (*flat, *detailed) if photos else ():
+
+    def besides(groups: list[Group]) -> list[str]:
+        suspected = {name for group in groups for name in group.files}
+        return (
+            [name for files in folders.values() for name in files if name not in suspected] if groups else []
+        )
+
+    def doubt(group: Group) -> Ambiguous:
+        cure = f"leave them out with exclude={group.folder}"
+        return Ambiguous(f"The images in {group.folder}, such as {group.files[0]}, may be masks.", cure)
+
+    match = _matcher(besides(flat + detailed) if detailed else [])
+    for group in detailed:  # soft or badly compressed masks, or a class
+        if (pair := match(group.files[0])) and pair[1]:
+            raise doubt(group)
+    match, masks = _matcher(photos := besides(flat)), dict[str, str]()
+    for group in flat if photos else ():
         pairs = {name: pair for name in group.files if (pair := match(name))}
-        agreeing = any(agrees for _, agrees in pairs.values())
         # Black and white drawings are as flat as masks, but so is the rest of their set.
         partners = [photo for photo, _ in pairs.values()] or photos
-        if median(details(partners)) < 2 * (own := median(details(group.files))) + 0.02 or own >= FLAT:
-            unsure = group.sign == "masks" and agreeing
+        if median(details(partners)) < 2 * median(details(group.files)) + 0.02:
+            unsure = group.sign == "masks" and any(agrees for _, agrees in pairs.values())
         elif group.sign == "twin":
             unsure = len(pairs) > max(len(group.files) / 2, 2)
         elif pairs or group.sign == "masks":
@@ -194,8 +225,7 @@ def find(tree: Tree, folders: dict[str, list[str]], paired: bool) -> dict[str, s
         else:
             unsure = group.sign == "folder"
         if unsure:
-            cure = f"leave them out with exclude={group.folder}"
-            raise Ambiguous(f"The images in {group.folder}, such as {group.files[0]}, may be masks.", cure)
+            raise doubt(group)
     return masks
 
 

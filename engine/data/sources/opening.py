@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -185,8 +186,13 @@ def _from_tree(title: str, tree: Tree, only: str | None, settings: DataSettings,
 
     chosen = set(by_patterns([*layout.names, *layout.pile], settings)) if settings.patterns else None
     names, pile = ([n for n in each if chosen is None or n in chosen] for each in (layout.names, layout.pile))
-    divided = not only and len({*map(layout.split_of, layout.names)}) > 1
-    splits = list(map(layout.split_of, names)) if divided else []
+    present = {*map(layout.split_of, layout.names)}
+    splits = (
+        list(map(layout.split_of, names))
+        if not only and (len(present) > 1 or settings.split in present)
+        else []
+    )
+    splits = [] if set(splits) == {"train"} else splits
     source.splits = set(splits)
     names = by_split(names, splits, settings)
     source.left_out = Counter(s for s in splits if settings.split not in (s, "all"))
@@ -225,16 +231,14 @@ def _wrapper(names: list[str]) -> str:
 
 def _class_folders(tree: Tree, layout: Layout, ours: tuple[str, ...]) -> set[str]:
     """The classes of every split, and the folders beside them that hold no files at all."""
-    parents = {
-        f[: -len(label)] for f, (_, label) in layout.places.items() if label and nfc(f).endswith(label)
+    places = layout.places
+    parents = {f[: -len(label)] for f, (_, label) in places.items() if label and nfc(f).endswith(label)}
+    beside = {
+        f for f in tree.folders if f and f[: f.rfind("/", 0, -1) + 1] in parents and f[:-1] not in places
     }
-    beside = [
-        f
-        for f in tree.folders
-        if f and f[: f.rfind("/", 0, -1) + 1] in parents and f[:-1] not in layout.places
-    ]
-    files = "\0" + "\0".join(tree.files) if beside else ""
-    empty = {f[:-1].rpartition("/")[2] for f in beside if f"\0{f}" not in files and not f.startswith(ours)}
+    for folder in {name.rpartition("/")[0] for name in tree.files} if beside else ():
+        beside -= set(accumulate(f"{part}/" for part in folder.split("/")))
+    empty = {folder[:-1].rpartition("/")[2] for folder in beside if not folder.startswith(ours)}
     return empty | {label for _, label in layout.places.values()}
 
 

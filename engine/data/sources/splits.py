@@ -33,7 +33,7 @@ def places(folders: Iterable[str], layout: str, classless: bool) -> dict[str, Pl
     if layout == "classes":
         found = [(folder, "train", tuple(filter(None, folder.split("/")))) for folder in folders]
     else:
-        found = list(_walk(root, (), "train", (), locked=False, careful=layout == "auto" and not classless))
+        found = list(_walk(root, Step(), careful=layout == "auto" and not classless))
     paths, depth = [rest for _, split, rest in found if rest or split == "train"], 0
     while paths and all(len(rest) > depth + 1 and rest[depth] == paths[0][depth] for rest in paths):
         depth += 1
@@ -46,36 +46,42 @@ def places(folders: Iterable[str], layout: str, classless: bool) -> dict[str, Pl
     }
 
 
-def _walk(
-    node: Node, path: tuple[str, ...], split: str, rest: tuple[str, ...], locked: bool, careful: bool
-) -> Iterator[tuple[str, str, tuple[str, ...]]]:
-    """Each folder of images, its split, and the `rest` of its path, among which is its class.
+class Step(NamedTuple):
+    """How far a walk down the folders has come."""
 
-    Inside a split, which is then `locked`, a folder may have any name. The walk is `careful` down to
-    the first fork, where a wrong guess would make classes of splits.
-    """
+    path: tuple[str, ...] = ()
+    split: str = "train"
+    rest: tuple[str, ...] = ()  # the folders that may be a class
+    forked: bool = False  # until then, all folders may be wrappers, and a wrong guess spoils every class
+    locked: bool = False  # inside a split, a class may have any name
+
+
+def _walk(node: Node, at: Step, careful: bool) -> Iterator[tuple[str, str, tuple[str, ...]]]:
+    """Each folder of images, with its split and the rest of its path. A `careful` walk refuses a doubt."""
     inner = {name: child for name, child in node.items() if name}
-    if locked and len(inner) > 1 and _divided(inner) and not any(split_name(n).rest for n in inner):
+    if at.locked and _divided(inner) and all(split_name(n).split and not split_name(n).rest for n in inner):
         raise UserError(
-            f"The split {'/'.join(path)} is itself divided into {listed(inner)}. Give it as DATA."
+            f"The split {'/'.join(at.path)} is itself divided into {listed(inner)}. Give it as DATA."
         )
-    splits = {} if locked else _splits(inner, careful)
-    beside = OTHER if "train" in splits.values() else split
+    splits = {} if at.locked else _splits(inner, careful and not at.forked)
+    beside = OTHER if "train" in splits.values() else at.split
     if "" in node:
-        yield "/".join(path), beside, rest
-    # The names of trainA and trainB hold a class too.
+        yield "/".join(at.path), beside, at.rest
     kinds = Counter(split for split, _ in {split_name(name) for name in splits})
+    above = at.rest if at.forked else ()
     for name, child in inner.items():
         own, alone = splits.get(name, beside), len(inner) - len(splits) == 1
-        if name in splits:
-            label = ("_".join(_spelt(name)),) if max(kinds.values()) > 1 and split_name(name).rest else ()
+        repeats = (name,) == at.path[-1:] or split_name(name) == (at.split, ())
+        if name in splits and max(kinds.values()) > 1 and split_name(name).rest:
+            rest = (*above, "_".join(_spelt(name)))  # trainA and trainB hold a class too
+        elif name in splits or own == OTHER != at.split or (alone and (repeats or made_of(name, FILLERS))):
+            rest = above
         else:
-            repeats = (name,) == path[-1:] or split_name(name) == (split, ())
-            wraps = alone and (made_of(name, FILLERS) or (repeats and not rest))
-            label = () if wraps or own == OTHER != split else (name,)
-        lone = len(inner) == 1
-        lock = locked or (not lone and (name in splits or own == OTHER))
-        yield from _walk(child, (*path, name), own, rest + label, lock, careful and lone)
+            rest = (*(above if splits else at.rest), name)
+        locked = at.locked or (len(inner) > 1 and (name in splits or own == OTHER))
+        yield from _walk(
+            child, Step((*at.path, name), own, rest, at.forked or len(inner) > 1, locked), careful
+        )
 
 
 def _spelt(name: str) -> list[str]:
@@ -117,6 +123,8 @@ def _splits(inner: Node, careful: bool) -> dict[str, str]:
             cure = "give the folder to train on as DATA, or leave the others out with exclude"
             raise Ambiguous(f"Among the folders {listed(inner)}: {listed(names)} may be {what}.", cure)
 
+    if len(named) < len(inner) and all(map(_divided, inner.values())):
+        return {}  # each class has splits of its own
     held = [name for name in named if name not in trains]
     if mirrors := [
         name for name in held if below[name] & (inner.keys() - {name}) and not shares(name, trains)

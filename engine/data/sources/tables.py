@@ -48,9 +48,12 @@ class Images:
     """Finds an image by any end of its path, with or without its suffix, in either case."""
 
     def __init__(self, names: Iterable[str], split_of: Callable[[str], str]) -> None:
-        self._split_of, self._stems = split_of, defaultdict(list)
+        self._split_of, self._stems = split_of, defaultdict[object, list[str]](list)
         for name in names:
-            self._stems[_key(posixpath.basename(name).rpartition(".")[0])].append(name)
+            folder, file = posixpath.split(name)
+            stem = _key(file.rpartition(".")[0])
+            self._stems[stem].append(name)
+            self._stems[_key(posixpath.basename(folder)), stem].append(name)  # classes may number files alike
 
     def called(self, cell: str, folder: str = "", split: str = "train") -> list[str]:
         """Of several, those that fit `cell` best, seen from `folder`; and of those, the ones in `split`."""
@@ -61,6 +64,7 @@ class Images:
         if len(found) < 2 and "/" not in path:
             return found
         whole, parts = posixpath.normpath(posixpath.join(nfc(folder).lower(), path)), path.split("/")[::-1]
+        found = self._stems.get((_key(posixpath.basename(posixpath.dirname(whole))), _key(stem))) or found
 
         def fit(name: str) -> tuple[bool, int, bool]:
             own = nfc(name.rpartition(".")[0] if bare else name).lower()
@@ -84,7 +88,11 @@ def _text(title: str, file: bytes) -> str:
 def _rows(title: str, text: str, delimiter: str) -> Rows:
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     try:
-        return [(reader.line_num, cells) for row in reader if any(cells := [cell.strip() for cell in row])]
+        return [
+            (reader.line_num, cells)
+            for row in reader
+            if any(cells := [cell.strip().strip("\0") for cell in row])
+        ]
     except csv.Error as error:
         raise UserError(f"Line {reader.line_num} of {title} is not CSV: {error}.") from None
 
@@ -106,6 +114,8 @@ def _table(
     known = {*columns.keys, *columns.values}
     headings = [["".join(words(cell)) for cell in row] for _, row in rows[:20]]
     first = next((at for at, (_, row) in enumerate(rows) if any(map(find, row))), len(rows))
+    if first < len(headings) and headings[first][0] in columns.keys and not find(rows[first][1][0]):
+        first += 1  # it is a header, in which a class has the name of an image
     top = next((at for at in reversed(range(min(first, 20))) if known & {*headings[at]}), None)
     start, header = (first, []) if top is None else (top + 1, headings[top])
     body = rows[start:]
@@ -135,6 +145,8 @@ def _table(
                 f"or head the right one {columns.values[0]!r}."
             )
         value = others[0]
+    if needed and value not in used:
+        raise UserError(f"The column {header[value]!r} of {title} is empty.")
     for line, row in body:
         if "\n" in (cell := _cell(row, value)) or (header and any(row[len(header) :])):
             raise UserError(f"Line {line} of {title} has a stray quote or {delimiter!r} near {cell[:40]!r}.")
@@ -150,7 +162,7 @@ def _json_rows(title: str, text: str) -> list[tuple[int, str, str]]:
         else:
             pairs = [(name, label) for name, label in json.loads(text)["labels"] or ()]
     except json.JSONDecodeError as error:
-        raise UserError(f"{title} is damaged: {error}. Correct it, or set layout=classes.") from None
+        raise UserError(f"{title} is damaged: {error}.") from None
     except (KeyError, TypeError, ValueError):
         return []
     return [
@@ -233,7 +245,9 @@ def listed_splits(tree: Tree, lists: list[str], images: Images) -> dict[str, str
     """The images that lists such as VOC's `test.txt` hold out. A line starts with an image's name."""
     found: dict[str, str] = {}
     for name in sorted(lists, reverse=True):  # test last, so that it wins
-        split = SPLITS[posixpath.basename(name).lower().removesuffix(".txt")]
+        split = SPLITS[stem := posixpath.basename(name).lower().removesuffix(".txt")]
+        if images.called(stem):  # it is then that image's caption or boxes
+            continue
         for line in filter(str.strip, tree.read(name).decode("utf-8-sig", "replace").splitlines()):
             found |= dict.fromkeys(images.called(line.strip()) or images.called(line.split()[0]), split)
     return found

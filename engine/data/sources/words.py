@@ -20,8 +20,8 @@ SPLITS = {
 }
 PHOTOS = _set("image images img imgs photo photos jpeg jpg png")
 MASKS = _set(
-    "mask masks gt groundtruth truth label labels annotation annotations annot anno ann seg segmentation "
-    "segmentations trimap trimaps"
+    "mask masks gt ground truth groundtruth label labels annotation annotations annot anno ann seg "
+    "segmentation segmentations trimap trimaps"
 )
 FILLERS = PHOTOS | _set("data dataset set split part files gnt public private labeled labelled")
 ASIDE = FILLERS | _set("pred predict prediction predictions extra sample samples unlabeled unlabelled")

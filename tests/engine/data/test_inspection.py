@@ -1,3 +1,4 @@
+import json
 import os
 
 import numpy as np
@@ -46,3 +47,33 @@ def test_names_reach_the_terminal_as_text(user):
     text = "\n".join(user.inspect().lines())
     assert "[red]\\x1b[2J (1)" in text and "caf\\xe9 (1)" in text and text.isascii()
     assert user.open().count == user.open().count == 2
+
+
+def test_the_report_fits_on_a_screen_unless_all_is_asked_for(user):
+    for number in range(40):
+        user.put(f"{number}/bad.png", b"junk")
+        user.numbered(2, f"{number}/{{}}.bmp")
+    report = user.inspect()
+    assert len(report.lines()) <= 24 and max(map(len, report.lines())) < 200
+    assert sum("bad.png" in line for line in report.lines(all=True)) == 40
+    few, every = (json.loads(json.dumps(report.as_json(all))) for all in (False, True))
+    assert (few["count"], len(few["classes"]), few["left_out"]["unusable"]) == (80, 40, 40)
+    assert (len(few["skipped"]), len(every["skipped"])) == (4, 40)
+
+
+@pytest.mark.parametrize("task", ["generate", "colorize", "classify"])
+def test_training_uses_the_cache_that_inspect_filled_and_prints_its_reading(task, user):
+    for number, name in enumerate(("train/a/0", "train/a/1", "train/b/2", "train/b/3", "test/a/4")):
+        user.put(f"{name}.png", user.scene(number))
+    user.put("train/a/0_mask.png", np.eye(32, 48, dtype=bool))
+    user.put("train/b/bad.png", b"junk")
+    assert user.inspect(task=task).count == 4
+    user.open(task=task)
+    assert "Decoding" not in user.told
+    assert "Left out: 1 masks, 1 of the test split, 1 damaged or unusable" in user.said
+    assert ("Classes: none" if task == "colorize" else "Classes: a (2), b (2)") in user.said
+
+
+def test_a_set_too_large_for_the_cache_is_still_inspected(user):
+    user.numbered(3)
+    assert user.inspect(cache_gb=1e-9).count == 3
