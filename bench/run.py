@@ -16,20 +16,21 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from bench import ceiling, workload
-from bench.contender import Entry
-from bench.racing import EAGER, MAX_AUTOTUNE, OURS, Entries, Row, measure, ratio, stock_levels
-from ganforge.config import Config
+from bench import workload
+from bench.speed import ceiling
+from bench.speed.contender import Entry
+from bench.speed.racing import EAGER, MAX_AUTOTUNE, OURS, Entries, Row, measure, ratio, stock_levels
+from ganforge.config.settings import Config
 from ganforge.kernels.dialect import INSTALLED
 from ganforge.kernels.launch import Schedule
 from ganforge.runtime.plan import DTYPES, Plan, choose_device, hardware, kernels_obstacle, native_precision
 
 OTHERS = {
-    "--all": "recipes",
-    "--whole": "whole",
-    "--data": "loading",
-    "--quality": "quality",
-    "--onnx": "inference",
+    "--all": "speed.recipes",
+    "--whole": "speed.whole",
+    "--data": "speed.loading",
+    "--quality": "quality.time_to_quality",
+    "--onnx": "speed.inference",
 }
 LEGEND = """
 spread: half the range of the rounds. parity: the first step against the first row's.

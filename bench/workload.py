@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from ganforge import recipe
-from ganforge.config import Config
-from ganforge.data.resident import ResidentBatches
+from ganforge.config import recipe
+from ganforge.config.settings import Config
+from ganforge.data.loaders.resident import ResidentBatches
 from ganforge.kernels.blocks import Kernels
-from ganforge.runtime.learner import TASKS, Learner
 from ganforge.runtime.ranks import ALONE, Ranks
 from ganforge.tasks.task import Task
+from ganforge.training.stepper import TASKS, Learner
 
 CLASSES = 2
 

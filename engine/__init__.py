@@ -4,7 +4,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from ganforge.errors import UserError
+from ganforge.base.errors import UserError
 
 __all__ = [
     "Classifier",
@@ -28,7 +28,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from ganforge.commands import (
+    from ganforge.api import (
         Classifier,
         Model,
         Translator,
@@ -53,7 +53,7 @@ else:
         """Commands load on first use, so that `--help` and `ganforge.kernels` do not pay for them."""
         if name not in __all__:
             raise AttributeError(f"module 'ganforge' has no attribute {name!r}")
-        return getattr(import_module("ganforge.commands"), name)
+        return getattr(import_module("ganforge.api"), name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

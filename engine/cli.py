@@ -13,10 +13,10 @@ import typer
 from typer import Argument, Option
 
 import ganforge
-from ganforge.errors import UserError
-from ganforge.progress import Forgiving, counted, say
-from ganforge.runtime.place import torchrun_place
-from ganforge.signals import stop_signals
+from ganforge.base.errors import UserError
+from ganforge.base.signals import stop_signals
+from ganforge.base.terminal import Forgiving, counted, say
+from ganforge.base.torchrun import torchrun_place
 
 app = typer.Typer(
     help=ganforge.__doc__,
@@ -54,7 +54,7 @@ def _print(text: object) -> None:
 
 def _next(model: object, run: object = None, generator: bool = False) -> None:
     """How to use a run, or a file exported from that `run`."""
-    from ganforge.run import Run
+    from ganforge.runs.folder import Run
 
     if not run and (place := torchrun_place()) and place[0]:
         return  # under torchrun, only rank 0 speaks and only it need have the folder
@@ -65,8 +65,8 @@ def _next(model: object, run: object = None, generator: bool = False) -> None:
 
 
 def _settings(pairs: list[str] | None, known: type | None = None, **flags: Any) -> dict[str, Any]:
-    from ganforge.config import Config
-    from ganforge.parsing import parse
+    from ganforge.config.parsing import parse
+    from ganforge.config.settings import Config
 
     settings = {key: value for key, value in flags.items() if value is not None}
     for pair in pairs or ():
@@ -152,7 +152,7 @@ def sample(
     device: Device = None,
 ) -> None:
     """Draw images from a trained generator."""
-    from ganforge.commands import sampled
+    from ganforge.api import sampled
 
     paths = sampled(model, count, out, seed, grid, by_class, class_name, truncation, checkpoint, device)
     first, more = next(paths), sum(1 for _ in paths)
@@ -224,7 +224,7 @@ def classify(
     """Print each image's class as CSV."""
     import csv
 
-    from ganforge.commands import verdicts
+    from ganforge.api import verdicts
 
     table = csv.writer(Forgiving(sys.stdout, results=True), lineterminator="\n")
     for number, verdict in enumerate(verdicts(model, inputs, checkpoint, device)):
@@ -251,7 +251,7 @@ def eval(
     """Measure a model against real images: picture quality and copies, PSNR, or accuracy."""
     from dataclasses import asdict
 
-    from ganforge.data.settings import DataSettings
+    from ganforge.config.data import DataSettings
 
     found = ganforge.eval(
         model, data, out, count=count, real_count=real_count, seed=seed, features=features,

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-from ganforge.checkpoint import Header
-from ganforge.classifier import Classifier
-from ganforge.config import Config
-from ganforge.data.selection import listed, lot
-from ganforge.data.settings import Say
+from ganforge.base.errors import UserError
+from ganforge.base.files import create
+from ganforge.base.pixels import as_image, opaque, png
+from ganforge.config.data import Say
+from ganforge.config.settings import Config
 from ganforge.data.sources import Data, printable
-from ganforge.errors import UserError
-from ganforge.files import create
+from ganforge.data.sources.selection import listed, lot
 from ganforge.metrics.sets import Options, unseen
-from ganforge.pictures import as_image, opaque, png
+from ganforge.models.classifier import Classifier
+from ganforge.runs.checkpoint import Header
 
 CELL, MOST_DRAWN = 48, 50  # pixels; classes, of which those with most errors are drawn
 RIGHT, WRONG = np.array([40, 110, 190]), np.array([215, 60, 40])

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ganforge.classifier import Classifier
-from ganforge.pictures import sheet
+from ganforge.base.pixels import sheet
+from ganforge.models.classifier import Classifier
 
 MOST = 512  # images of either kind
 

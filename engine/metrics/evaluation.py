@@ -13,14 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ganforge.data.folders import writing
-from ganforge.data.settings import Say
-from ganforge.errors import UserError
-from ganforge.files import create, write_atomic
+from ganforge.base.errors import UserError
+from ganforge.base.files import create, write_atomic
+from ganforge.base.pixels import png, sheet
+from ganforge.config.data import Say
+from ganforge.data.sources.cache_folder import writing
 from ganforge.metrics import copies, distances
 from ganforge.metrics.features import Network, as_colour
 from ganforge.metrics.sharpness import NAMES, luma, sharpness
-from ganforge.pictures import png, sheet
 
 FEWEST, MOST = 10, 50_000  # images in either set. Standard FID takes 50,000.
 COVERAGE_MOST = 10_000  # of either set, for the measures that take every pair

@@ -11,11 +11,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from ganforge import hub
-from ganforge.errors import UserError
+from ganforge.base import hub
+from ganforge.base.errors import UserError
 from ganforge.metrics.dino import class_token
-from ganforge.rendering import true_fp32
 from ganforge.runtime.plan import native_precision
+from ganforge.tasks.shipping import true_fp32
 
 DINO = hub.HubModel(
     "dinov2",

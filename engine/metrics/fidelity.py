@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ganforge.pictures import LUMA
+from ganforge.base.pixels import LUMA
 
 BEST_PSNR = 60.0  # about that of rounding to 8 bits; identical images would make a mean infinite
 

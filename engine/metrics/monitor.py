@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ganforge.data.batches import Batches, take
-from ganforge.data.order import in_proportion
+from ganforge.data.loaders.batches import Batches, take
+from ganforge.data.loaders.order import in_proportion
 from ganforge.export.latents import latents
 from ganforge.metrics.distances import Gaussian, frechet
-from ganforge.model import Model, batch_length
+from ganforge.models.generator import Model, batch_length
 
 PIXELS, FEWEST, MOST = 2**21, 64, 512  # generated for one score, in all and as a count of images
 SIDE = 128  # larger pictures are scaled down to it

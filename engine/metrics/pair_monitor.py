@@ -5,13 +5,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ganforge.base.pixels import alike, sheet
 from ganforge.metrics.distances import Gaussian, frechet
 from ganforge.metrics.fidelity import Fidelity
 from ganforge.metrics.monitor import RandomFeatures, unit_of
-from ganforge.model import batch_length
-from ganforge.pictures import alike, sheet
+from ganforge.models.generator import batch_length
+from ganforge.models.translator import Translator, untrained
 from ganforge.tasks.translate import halves
-from ganforge.translator import Translator, untrained
 
 
 class PairScore(NamedTuple):

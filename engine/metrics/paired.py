@@ -12,23 +12,23 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from ganforge.checkpoint import Header
-from ganforge.config import Config
-from ganforge.data.decoding import probe
-from ganforge.data.pictures import Look, Pair, decode, viewed
-from ganforge.data.selection import lot
-from ganforge.data.settings import Say
+from ganforge.base.errors import UserError
+from ganforge.base.files import create
+from ganforge.base.pixels import as_image, pixels_of, png
+from ganforge.config.data import Say
+from ganforge.config.settings import Config
+from ganforge.data.images.decode import Look, Pair, decode, viewed
+from ganforge.data.loaders.decoding import probe
 from ganforge.data.sources import Data, Source
-from ganforge.errors import UserError
-from ganforge.files import create
+from ganforge.data.sources.selection import lot
 from ganforge.metrics.distances import Gaussian, frechet
 from ganforge.metrics.evaluation import FEWEST, check_count
 from ganforge.metrics.features import SIDE, as_colour, network
 from ganforge.metrics.fidelity import Fidelity
 from ganforge.metrics.pair_monitor import triplets
 from ganforge.metrics.sets import COUNT, Options, unseen
-from ganforge.pictures import as_image, pixels_of, png
-from ganforge.translator import Translator, untrained
+from ganforge.models.translator import Translator, untrained
+from ganforge.runs.checkpoint import Header
 
 LONGEST = 1024  # a larger target is scaled down to this side
 SHOWN = 12

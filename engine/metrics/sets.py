@@ -11,22 +11,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from ganforge.checkpoint import Header
-from ganforge.config import Config
-from ganforge.data.batches import take
-from ganforge.data.dataset import Dataset, open_dataset
-from ganforge.data.folders import cache_root
-from ganforge.data.order import in_proportion
-from ganforge.data.pictures import open_image
-from ganforge.data.selection import nfc
-from ganforge.data.settings import MAX_SIDE, DataSettings, Say
+from ganforge.base.errors import UserError
+from ganforge.config.data import MAX_SIDE, DataSettings, Say
+from ganforge.config.parsing import parse
+from ganforge.config.settings import Config
+from ganforge.data.images.decode import open_image
+from ganforge.data.loaders.batches import take
+from ganforge.data.loaders.dataset import Dataset, open_dataset
+from ganforge.data.loaders.order import in_proportion
 from ganforge.data.sources import Data, Source, open_source
-from ganforge.errors import UserError
+from ganforge.data.sources.cache_folder import cache_root
+from ganforge.data.sources.selection import nfc
 from ganforge.export.latents import latents
 from ganforge.metrics.evaluation import BATCH, MOST, Evaluation, Judge, Pictures, check_count
 from ganforge.metrics.features import SIDE, network
-from ganforge.model import Model, check_draw
-from ganforge.parsing import parse
+from ganforge.models.generator import Model, check_draw
+from ganforge.runs.checkpoint import Header
 
 COUNT = 2000  # images that a model draws, unless told otherwise
 

@@ -9,7 +9,7 @@ from itertools import islice
 import torch
 from torch import Tensor, nn
 
-from ganforge.config import Config
+from ganforge.config.settings import Config
 from ganforge.kernels import BlockChain, ConvBlock
 from ganforge.nets.parts import halved, halvings, initialised, judging
 from ganforge.nets.pretrained import STAGES, ResNet

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ganforge.config import Config
+from ganforge.base.pixels import LUMA
+from ganforge.config.settings import Config
 from ganforge.nets.colour import chroma
-from ganforge.pictures import LUMA
 
 LONGEST = 8  # times the training size; a longer panorama is squeezed
 CUDA_REDUCTION = 16  # PyTorch keeps the filter in shared memory, which a steeper one may not fit

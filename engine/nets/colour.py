@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ganforge.pictures import LUMA
+from ganforge.base.pixels import LUMA
 
 
 def luma(rgb: Tensor, dim: int) -> Tensor:

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 from torch import Tensor, nn
 
-from ganforge.config import Config
+from ganforge.config.settings import Config
 from ganforge.kernels import BlockChain, ConvBlock, ConvTransposeBNReLU
 from ganforge.nets.layers import Smooth
 from ganforge.nets.parts import Stack, halved, initialised, judging, widths

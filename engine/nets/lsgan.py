@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ganforge.config import Config
+from ganforge.config.settings import Config
 from ganforge.kernels import BlockChain, ConvBlock
 from ganforge.nets.parts import SLOPE, Stack, halved, halvings, initialised, judging, padded
 

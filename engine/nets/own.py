@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ganforge.config import Config
-from ganforge.errors import UserError, first_line
+from ganforge.base.errors import UserError, first_line
+from ganforge.base.terminal import counted
+from ganforge.config.settings import Config
 from ganforge.kernels import fuse
 from ganforge.nets.adapted import OwnDiscriminator, OwnGenerator, duplicate
-from ganforge.nets.pair import Nets
-from ganforge.progress import counted
+from ganforge.nets.families import Nets
 
 NOT_OWN = ("network", "width", "doublings", "smooth", "d_norm", "aid")  # settings that shape built-in ones
 PROBE = 3  # images in a trial call

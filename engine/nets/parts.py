@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ganforge.config import Config
+from ganforge.config.settings import Config
 from ganforge.kernels import BlockChain, ConvBlock
 from ganforge.kernels.ops import rectify_
 

@@ -9,8 +9,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from ganforge import hub
-from ganforge.errors import UserError
+from ganforge.base import hub
+from ganforge.base.errors import UserError
 from ganforge.kernels import BlockChain, ConvBlock
 from ganforge.nets.parts import Residual, Stack
 

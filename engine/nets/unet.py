@@ -5,7 +5,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from ganforge.config import Config
+from ganforge.config.settings import Config
 from ganforge.kernels import BlockChain, ConvBlock, ConvBNLeakyReLU, ConvTransposeBNReLU
 from ganforge.nets.colour import chroma
 from ganforge.nets.layers import Smooth

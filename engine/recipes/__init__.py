@@ -1,1 +1,1 @@
-"""One TOML file a recipe. `ganforge.recipe` reads them."""
+"""One TOML file a recipe. `ganforge.config.recipe` reads them."""

@@ -2,13 +2,12 @@
 
 import torch
 
-from ganforge.data.dataset import has_dali
+from ganforge.data.loaders.dataset import has_dali
 from ganforge.kernels import race
 from ganforge.kernels.launch import chip_of
 from ganforge.kernels.shapes import Geometry, Pass, Tail
 from ganforge.kernels.tiles import candidates
-
-from .plan import (
+from ganforge.runtime.plan import (
     DTYPES,
     choose_device,
     compile_obstacle,

@@ -14,10 +14,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ganforge.errors import UserError, first_line
-
-from .place import torchrun_place
-from .ranks import ALONE, FOREVER, Ranks
+from ganforge.base.errors import UserError, first_line
+from ganforge.base.torchrun import torchrun_place
+from ganforge.runtime.ranks import ALONE, FOREVER, Ranks
 
 MOST = 256
 MEETING = timedelta(minutes=10)  # for every rank to start
@@ -89,7 +88,13 @@ def _spawned(size: int) -> Iterator[Ranks]:
         others: list[Any] = []
         stack.callback(_end, others)
         for rank in range(1, size):
-            command = [sys.executable, "-Pm", "ganforge.follower", file, *map(str, (rank, size, os.getpid()))]
+            command = [
+                sys.executable,
+                "-Pm",
+                "ganforge.training.follower",
+                file,
+                *map(str, (rank, size, os.getpid())),
+            ]
             others.append(subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True))
         ranks = Ranks(0, size, 0, size, broken=lambda: any(each.poll() for each in others))
         with meeting(ranks, file):

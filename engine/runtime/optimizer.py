@@ -7,9 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from ganforge.kernels.adam import adam, starts, views
-
-from . import muon
-from .ranks import averaged
+from ganforge.runtime import muon
+from ganforge.runtime.ranks import averaged
 
 ROWS = ("master", "m", "v", "average")
 AVERAGE_RAMP = 0.05  # the average's half-life is at most this share of the run so far

@@ -9,9 +9,9 @@ from typing import Self
 
 import torch
 
-from ganforge.config import Config
-from ganforge.data.limits import core_count
-from ganforge.errors import UserError
+from ganforge.base.errors import UserError
+from ganforge.base.limits import core_count
+from ganforge.config.settings import Config
 from ganforge.kernels.blocks import Kernels
 from ganforge.kernels.dialect import INSTALLED, INTERPRETED, triton
 from ganforge.kernels.launch import obstacle

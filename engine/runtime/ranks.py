@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ganforge.errors import UserError
+from ganforge.base.errors import UserError
+from ganforge.base.terminal import say
 from ganforge.kernels.adam import starts, views
-from ganforge.progress import say
 
 T = TypeVar("T")
 # No collective times out, so a rank may decode its data for days. `watched` is what ends a hang.

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ganforge.data.order import in_proportion
+from ganforge.data.loaders.order import in_proportion
 from ganforge.tasks.adversarial import Adversarial, Seen
 from ganforge.tasks.losses import energy
 

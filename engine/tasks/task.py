@@ -9,11 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ganforge.config import Config
-from ganforge.data.batches import Batches, take
+from ganforge.config.settings import Config
+from ganforge.data.loaders.batches import Batches, take
 from ganforge.kernels.blocks import BlockChain, ConvBlock, Kernels
 from ganforge.kernels.fusing import Fused
-from ganforge.nets.pair import BUILT_IN, Nets
+from ganforge.nets.families import BUILT_IN, Nets
 from ganforge.runtime.optimizer import Optimizer
 from ganforge.runtime.ranks import ALONE, Ranks
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
-from bench.kernel_check import faults, pretend
+from bench.checks.kernel_check import faults, pretend
 from ganforge.kernels import weight_grad
 from ganforge.kernels.launch import CHIPS, compile_only
 from ganforge.kernels.race import example

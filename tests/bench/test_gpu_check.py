@@ -2,7 +2,7 @@ import json
 import sys
 from pathlib import Path
 
-from bench.gpu_check import GRACE_SECONDS, Stage, run, stages
+from bench.checks.gpu_check import GRACE_SECONDS, Stage, run, stages
 
 
 def test_the_default_stages_fit_in_eight_minutes_and_all_stages_in_eight_files():

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 import ganforge
-from bench import enlarge, reading
+from bench.quality import enlarge, reading
 
 
 @pytest.fixture(scope="module")

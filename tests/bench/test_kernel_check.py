@@ -6,7 +6,7 @@ import re
 import pytest
 
 pytest.importorskip("triton")
-from bench.kernel_check import serialised
+from bench.checks.kernel_check import serialised
 from ganforge.kernels import weight_grad
 from ganforge.kernels.dialect import triton
 
@@ -16,7 +16,7 @@ from ganforge.kernels.dialect import triton
 )
 def test_the_first_choices_compile_well(chip, precision, name, python):
     flags = "--chips", chip, "--precisions", precision, "--recipes", name, "--tiles", "1"
-    output = python("-m", "bench.kernel_check", *flags)
+    output = python("-m", "bench.checks.kernel_check", *flags)
     assert int(re.search(r"(\d+) binaries, 0 faults", output)[1]) > 30  # the passes, and the kernels between
 
 

@@ -1,7 +1,8 @@
 import pytest
 
 pytest.importorskip("triton")
-from bench import ceiling, launches, workload
+from bench import workload
+from bench.speed import ceiling, launches
 
 
 def test_the_launches_hold_all_of_the_step_and_nothing_needless():

@@ -1,6 +1,6 @@
 import json
 
-from bench.quality import verdict
+from bench.quality.time_to_quality import verdict
 
 
 def curve(*pairs):

@@ -3,9 +3,9 @@ import json
 import pytest
 
 from bench import workload
-from bench.racing import EAGER, OURS
 from bench.run import summarise
-from ganforge.runtime import learner
+from bench.speed.racing import EAGER, OURS
+from ganforge.training import stepper
 
 
 def test_the_benchmark_checks_parity_and_reports_every_row(python, tmp_path):
@@ -28,8 +28,8 @@ def test_only_a_whole_baseline_gives_a_ratio():
 
 
 def test_the_benchmark_plans_from_the_recipes_own_budget(monkeypatch):
-    budgets, choose = [], learner.choose_plan
-    monkeypatch.setattr(learner, "choose_plan", lambda *given: budgets.append(given[2:4]) or choose(*given))
+    budgets, choose = [], stepper.choose_plan
+    monkeypatch.setattr(stepper, "choose_plan", lambda *given: budgets.append(given[2:4]) or choose(*given))
     for name in ("dcgan-2015", "dcgan"):
         config = workload.of_recipe(name, size=8, width=4, batch=2)
         workload.learner(config, workload.batches(config, "cpu"))

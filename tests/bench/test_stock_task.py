@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from bench import workload
-from bench.stock import Level
-from bench.stock_task import StockTask
-from ganforge import recipe
+from bench.speed.stock import Level
+from bench.speed.stock_task import StockTask
+from ganforge.config import recipe
 
 
 @pytest.mark.parametrize("name", recipe.built_in())

@@ -4,11 +4,12 @@ from dataclasses import MISSING, asdict, fields
 import pytest
 
 import ganforge
-from ganforge import UserError, checkpoint
-from ganforge.checkpoint import Header
-from ganforge.config import Config
-from ganforge.migrations import migrated
-from ganforge.run import Run
+from ganforge import UserError
+from ganforge.config.migrations import migrated
+from ganforge.config.settings import Config
+from ganforge.runs import checkpoint
+from ganforge.runs.checkpoint import Header
+from ganforge.runs.folder import Run
 
 
 def test_no_stored_header_depends_on_a_default_of_today():

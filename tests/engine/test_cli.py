@@ -15,11 +15,11 @@ import pytest
 from PIL import Image
 
 import ganforge
-from ganforge.classifier import Verdict
+from ganforge.base.signals import stop_signals
 from ganforge.cli import main
 from ganforge.export.driver import sees_gpu
-from ganforge.run import Run
-from ganforge.signals import stop_signals
+from ganforge.models.classifier import Verdict
+from ganforge.runs.folder import Run
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and terminals")
 
@@ -194,7 +194,7 @@ def test_version_is_the_packages(cli):
 
 @pytest.fixture
 def one_verdict(monkeypatch):
-    monkeypatch.setattr("ganforge.commands.verdicts", lambda *_: [Verdict(Path("é.png"), "九", 1)])
+    monkeypatch.setattr("ganforge.api.verdicts", lambda *_: [Verdict(Path("é.png"), "九", 1)])
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")

@@ -15,8 +15,8 @@ import pytest
 from PIL import Image
 
 import ganforge
+from ganforge.base.pixels import as_image
 from ganforge.export.latents import latents
-from ganforge.pictures import as_image
 
 EXAMPLES = Path(__file__).parents[2] / "docs/examples"
 SEED, CLASSES = 4_000_000_007, ("<b>x", "永")

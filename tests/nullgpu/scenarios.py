@@ -17,14 +17,14 @@ from PIL import Image
 sys.path.insert(0, str(Path(__file__).parents[2]))
 import ganforge
 from bench import workload
-from bench.racing import stock_levels
-from bench.stock import Stock
+from bench.speed.racing import stock_levels
+from bench.speed.stock import Stock
 from ganforge.kernels.launch import Schedule, scheduled
 from ganforge.kernels.replay import beside, capture
 from ganforge.nets import pretrained
-from ganforge.run import Run
-from ganforge.runtime import learner
+from ganforge.runs.folder import Run
 from ganforge.runtime.plan import DTYPES, Plan, native_precision
+from ganforge.training import stepper
 
 GPU, DEVICE = ctypes.CDLL(None), torch.device("cuda", 0)
 
@@ -55,13 +55,13 @@ def leave_unbuilt():
 
 
 def show_retreats():
-    retreat = learner.Learner._retreat
+    retreat = stepper.Learner._retreat
 
     def loud(self, fault):
         traceback.print_exception(fault)
         return retreat(self, fault)
 
-    learner.Learner._retreat = loud
+    stepper.Learner._retreat = loud
 
 
 def write_data(root):
@@ -76,7 +76,7 @@ def write_data(root):
 def recipes(names, settings):
     """Trains, resumes and uses each recipe. Returns each one's plan and its number of replays."""
     leave_unbuilt()
-    learner.RACE_SECONDS = 0  # first tiles only
+    stepper.RACE_SECONDS = 0  # first tiles only
     pretrained.pretrained = lambda *_: dict(pretrained.ResNet().named_buffers())  # no download
     found = {}
     with tempfile.TemporaryDirectory() as scratch:
@@ -132,7 +132,7 @@ def schedules(built, settings):
 def pools():
     """Returns the memory that training reserves with one variant of the step, and with four."""
     leave_unbuilt()
-    learner.RACE_SECONDS, found = 0, []
+    stepper.RACE_SECONDS, found = 0, []
     for changes in ({"penalty_every": 1}, {"penalty_every": 3, "d_updates": 2}):
         config = workload.config(penalty="r1", **changes)
         made = workload.learner(config, workload.batches(config, DEVICE))

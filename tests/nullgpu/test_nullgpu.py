@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from bench.racing import stock_levels
-from ganforge import recipe
+from bench.speed.racing import stock_levels
+from ganforge.config import recipe
 
 HERE, UNAVAILABLE = Path(__file__).parent, 77
 PATHS = {"H100": ("bf16", "triton"), "4090": ("bf16", "triton"), "T4": ("fp16", "torch")}

@@ -88,7 +88,7 @@ def moved(before, run):
 def pin(name, recipe, settings):
     """Fill the working folder's `pinned/`."""
     import ganforge
-    from ganforge import checkpoint
+    from ganforge.runs import checkpoint
 
     own = made_up.own_networks() if name == "own" else {}
     generator = {"generator": own["generator"]} if own else {}
@@ -128,7 +128,7 @@ def main(commit, *names):
             with tarfile.open(fileobj=io.BytesIO(tree)) as source:
                 source.extractall(Path(work, "ganforge", package))
         sys.path.insert(0, work)
-        from ganforge import checkpoint
+        from ganforge.runs import checkpoint
 
         assert checkpoint.__file__.startswith(work)
         (out := HERE / f"format-{checkpoint.FORMAT}").mkdir(exist_ok=True)

@@ -7,14 +7,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
 
-from ganforge.data.selection import listed
-from ganforge.data.settings import DataSettings
+from ganforge.base.errors import UserError
+from ganforge.config.data import DataSettings
 from ganforge.data.sources import legacy, masks, pairs, splits, tables
+from ganforge.data.sources.selection import listed
 from ganforge.data.sources.source import Source
 from ganforge.data.sources.splits import Place
 from ganforge.data.sources.trees import Tree
 from ganforge.data.sources.words import split_name
-from ganforge.errors import UserError
 
 
 @dataclass

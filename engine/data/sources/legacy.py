@@ -6,7 +6,7 @@ A change here would change what stored runs train on and are judged on.
 import re
 from collections.abc import Collection
 
-from ganforge.data.selection import class_name
+from ganforge.data.sources.selection import class_name
 from ganforge.data.sources.splits import OTHER, Place
 from ganforge.data.sources.words import JPEGS, suffix_of
 

@@ -12,12 +12,12 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from ganforge.data.marks import outlines
-from ganforge.data.pictures import open_image
-from ganforge.data.selection import nfc
+from ganforge.base.errors import UserError
+from ganforge.data.images.decode import open_image
+from ganforge.data.images.marks import outlines
+from ganforge.data.sources.selection import nfc
 from ganforge.data.sources.trees import Tree
 from ganforge.data.sources.words import JPEGS, MASKS, PHOTOS, SPLITS, Ambiguous, made_of, suffix_of, words
-from ganforge.errors import UserError
 
 FLAT = 0.1  # the most detail that a mask has
 SAMPLE, ALL_SAMPLES = 16, 256  # files that are looked at in one group, and in all groups together

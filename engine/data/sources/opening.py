@@ -12,20 +12,19 @@ from pathlib import Path
 
 import numpy as np
 
-from ganforge.data import demo
-from ganforge.data.folders import cache_root
-from ganforge.data.pictures import Marked, Raw
-from ganforge.data.public import PUBLIC, download
-from ganforge.data.selection import by_class, by_patterns, by_split, listed, lot, nfc, unmatched
-from ganforge.data.settings import DataSettings, Say
+from ganforge.base.errors import UserError
+from ganforge.config.data import DataSettings, Say
+from ganforge.data.images.decode import Marked, Raw
+from ganforge.data.sources import demo, legacy, pairs, tables
 from ganforge.data.sources import layout as layouts
-from ganforge.data.sources import legacy, pairs, tables
+from ganforge.data.sources.cache_folder import cache_root
 from ganforge.data.sources.layout import Layout
+from ganforge.data.sources.public import PUBLIC, download
 from ganforge.data.sources.records import Records, companion, from_array, kind_of, read_records
+from ganforge.data.sources.selection import by_class, by_patterns, by_split, listed, lot, nfc, unmatched
 from ganforge.data.sources.source import EXPECTED, Source, digest
 from ganforge.data.sources.trees import Archive, Folder, Tree
 from ganforge.data.sources.words import PICTURES, Ambiguous, split_name, suffix_of
-from ganforge.errors import UserError
 
 Data = str | os.PathLike[str] | np.ndarray
 

@@ -7,13 +7,23 @@ from contextlib import suppress
 
 import numpy as np
 
-from ganforge.data.pictures import SIDE_BY_SIDE, Half, Look, Pair, Raw, continuous, decode, has_colour, viewed
-from ganforge.data.selection import listed, nfc
-from ganforge.data.settings import DataSettings
+from ganforge.base.errors import UserError
+from ganforge.base.pixels import LUMA
+from ganforge.config.data import DataSettings
+from ganforge.data.images.decode import (
+    SIDE_BY_SIDE,
+    Half,
+    Look,
+    Pair,
+    Raw,
+    continuous,
+    decode,
+    has_colour,
+    viewed,
+)
+from ganforge.data.sources.selection import listed, nfc
 from ganforge.data.sources.source import Source
 from ganforge.data.sources.words import split_name
-from ganforge.errors import UserError
-from ganforge.pictures import LUMA
 
 ROLES = dict.fromkeys(("input", "inputs", "gray", "grey"), "input")
 ROLES |= dict.fromkeys(("target", "targets", "resized", "color", "colour"), "target")

@@ -17,10 +17,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ganforge.data.levels import WhiteLevel, array_range, to_uint8
-from ganforge.data.settings import MAX_SIDE
+from ganforge.base.errors import UserError
+from ganforge.config.data import MAX_SIDE
+from ganforge.data.images.levels import WhiteLevel, array_range, to_uint8
 from ganforge.data.sources.trees import MAX_MEMBER_BYTES, Tree
-from ganforge.errors import UserError
 
 Buffer = bytes | mmap.mmap
 

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
-from ganforge.data.pictures import Half, Marked, Pair, Raw
-from ganforge.data.selection import class_notes, listed, nfc
-from ganforge.errors import UserError
+from ganforge.base.errors import UserError
+from ganforge.data.images.decode import Half, Marked, Pair, Raw
+from ganforge.data.sources.selection import class_notes, listed, nfc
 
 MAX_HASHED_BYTES = 4 << 30  # above this, reading everything would hold up a streamed start
 EXPECTED = "Expected a folder or zip of images (JPEG, PNG...), or of IDX, CIFAR binary, .gnt or .npy files."

@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterable, Iterator
 from itertools import combinations
 from typing import NamedTuple
 
-from ganforge.data.selection import class_name, listed
+from ganforge.base.errors import UserError
+from ganforge.data.sources.selection import class_name, listed
 from ganforge.data.sources.words import ASIDE, FILLERS, SPLITS, Ambiguous, made_of, split_name
-from ganforge.errors import UserError
 
 Node = dict[str, "Node"]  # a folder's subfolders; the key "" says that it holds images itself
 OTHER = "other"  # the split of what lies beside `train` and names none, which only split=all uses

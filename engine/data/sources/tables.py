@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from ganforge.data.selection import listed, nfc
+from ganforge.base.errors import UserError
+from ganforge.data.sources.selection import listed, nfc
 from ganforge.data.sources.trees import Tree
 from ganforge.data.sources.words import PICTURES, SPLITS, split_name, suffix_of, words
-from ganforge.errors import UserError
 
 MAX_BYTES = 1 << 30
 SAMPLE_ROWS = 200  # in which the delimiter and the column of keys are found

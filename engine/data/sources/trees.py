@@ -10,8 +10,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from ganforge.data.selection import listed
-from ganforge.errors import UserError
+from ganforge.base.errors import UserError
+from ganforge.data.sources.selection import listed
 
 MAX_MEMBER_BYTES = 2 << 30
 MAX_EXPANSION = 200  # of an archive that unpacks to over 1 GiB

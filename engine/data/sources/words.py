@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from ganforge.errors import UserError
+from ganforge.base.errors import UserError
 
 
 def _set(text: str) -> frozenset[str]:

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from ganforge.data.dataset import open_dataset
-from ganforge.data.inspection import inspect
-from ganforge.data.settings import DataSettings
+from ganforge.config.data import DataSettings
+from ganforge.data.loaders.dataset import open_dataset
+from ganforge.data.loaders.inspection import inspect
 
 
 class User:

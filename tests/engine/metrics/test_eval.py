@@ -110,7 +110,7 @@ def test_inception_is_torch_fidelitys_and_only_its_full_count_is_fid(judge, tmp_
         return (images.flatten(1)[:, :2048].float(),)
 
     torch.save({}, tmp_path / "weights.pth")
-    monkeypatch.setattr("ganforge.hub.download", lambda *_: tmp_path / "weights.pth")
+    monkeypatch.setattr("ganforge.base.hub.download", lambda *_: tmp_path / "weights.pth")
     monkeypatch.setattr(module.FeatureExtractorInceptionV3, "load_state_dict", lambda *_: None)
     monkeypatch.setattr(module.FeatureExtractorInceptionV3, "forward", small)
     subject, real = folder_of(tmp_path / "subject", scenes(0, 12)), scenes(1, 12)

@@ -3,7 +3,7 @@ import torch
 
 from bench import workload
 from ganforge.runtime import muon
-from ganforge.runtime.capture import compile_step
+from ganforge.runtime.compiling import compile_step
 
 
 def task_of(dtype=torch.float32, **changes):

@@ -23,8 +23,8 @@ from PIL import Image
 import ganforge
 from bench import workload
 from ganforge import UserError
-from ganforge.run import Run
-from ganforge.runtime.capture import compile_step, trace
+from ganforge.runs.folder import Run
+from ganforge.runtime.compiling import compile_step, trace
 from ganforge.runtime.plan import Plan, common
 from ganforge.runtime.ranks import Ranks
 
@@ -147,7 +147,9 @@ def pair(pictures, tiny, tmp_path):
         started.append(psutil.Process(first.pid))
         while first.poll() is None and len(Run(tmp_path).rows()) < 2:
             time.sleep(0.05)
-        started.extend(each for each in started[0].children() if "ganforge.follower" in each.cmdline())
+        started.extend(
+            each for each in started[0].children() if "ganforge.training.follower" in each.cmdline()
+        )
         return first, started[1]
 
     yield start
@@ -197,7 +199,7 @@ def test_mistakes_are_named_and_leave_nothing(change, message, pictures, tiny, t
         ganforge.train(pictures, tmp_path / "run", steps=1, **tiny | change)
     assert not list(tmp_path.iterdir()) and not torch.distributed.is_initialized()
     assert not any(
-        "ganforge.follower" in each.cmdline()
+        "ganforge.training.follower" in each.cmdline()
         for each in psutil.Process().children()
         if each.status() != "zombie"
     )

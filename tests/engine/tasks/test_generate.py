@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from bench import workload
-from bench.stock import Level, Stock
-from ganforge.runtime.capture import compile_step, trace
+from bench.speed.stock import Level, Stock
+from ganforge.runtime.compiling import compile_step, trace
 
 TINY = {"size": (16, 16), "width": 8, "latent": 12, "batch": 16, "flip": True, "ema_half_life_images": 160}
 
@@ -71,7 +71,7 @@ def test_the_step_compiles_as_one_graph(kernels, kernel_device):
 
 
 def test_no_gradient_is_wasted():
-    from bench.ceiling import step_flops
+    from bench.speed.ceiling import step_flops
 
     large, thin, latent, logit = (
         2 * 128 * n for n in (16 * 16 * 128 * 1024, 32 * 32 * 64 * 48, 100 * 8192, 8192)

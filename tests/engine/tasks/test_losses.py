@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 
 from bench import workload
-from bench.stock import plain_layers
-from ganforge.nets.pair import Discriminator
-from ganforge.runtime.capture import compile_step
+from bench.speed.stock import plain_layers
+from ganforge.nets.families import Discriminator
+from ganforge.runtime.compiling import compile_step
 from ganforge.tasks.losses import LOSSES, energy
 
 TINY = {"size": (16, 16), "width": 8, "latent": 12, "batch": 4, "lr_d": 0.0, "beta1": 0.0}

@@ -7,9 +7,9 @@ import torch
 
 import ganforge
 from bench import workload
-from ganforge import recipe
-from ganforge.run import Run
-from ganforge.runtime.capture import compile_step, trace
+from ganforge.config import recipe
+from ganforge.runs.folder import Run
+from ganforge.runtime.compiling import compile_step, trace
 from ganforge.tasks.task import Variant
 
 SMALL = {"size": 16, "channels": 3, "width": 8, "latent": 12, "batch": 2}

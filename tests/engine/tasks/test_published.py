@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from bench import workload
-from ganforge import recipe
-from ganforge.nets.pair import Discriminator, Generator, discriminator, generator
+from ganforge.config import recipe
+from ganforge.nets.families import Discriminator, Generator, discriminator, generator
 from ganforge.runtime.optimizer import Optimizer
 
 

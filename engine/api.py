@@ -1,0 +1,295 @@
+"""The commands, as Python functions. Each imports torch only if and when it needs it."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+from ganforge.base.errors import UserError
+from ganforge.base.files import create, expanded, refuse_taken, refuse_unwritable, unused
+from ganforge.base.pixels import png
+from ganforge.base.terminal import say
+from ganforge.config import recipe as recipe_files
+from ganforge.config.settings import Config
+from ganforge.export.description import PRECISIONS
+from ganforge.export.driver import sees_gpu
+from ganforge.models.classifier import Classifier, Verdict
+from ganforge.models.generator import Model
+from ganforge.models.translator import Translator
+from ganforge.models.writing import page
+from ganforge.runs.folder import Run
+from ganforge.training.start import DEFAULT_RECIPE, device_of, readable, source_of
+from ganforge.training.start import resume as resume
+from ganforge.training.start import train as train
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from ganforge.data.loaders.inspection import Report
+    from ganforge.metrics.accuracy import Accuracy
+    from ganforge.metrics.evaluation import Evaluation
+    from ganforge.metrics.paired import PairEvaluation
+    from ganforge.models.translate_files import Converted
+
+Inputs = str | Path | Iterable[str | Path]
+Kind = TypeVar("Kind", Model, Translator, Classifier)
+
+
+@overload
+def load(
+    model: str | Path, kind: type[Kind], *, checkpoint: str | int = ..., device: str | None = ...,
+    generator: "nn.Module | None" = ...,
+) -> Kind: ...  # fmt: skip
+@overload
+def load(
+    model: str | Path, *, checkpoint: str | int = ..., device: str | None = ...,
+    generator: "nn.Module | None" = ...,
+) -> Model | Translator | Classifier: ...  # fmt: skip
+def load(
+    model: str | Path, kind: type | None = None, *, checkpoint: str | int = "best", device: str | None = None,
+    generator: "nn.Module | None" = None,
+) -> Any:  # fmt: skip
+    """Open a run folder or an exported ONNX file. The second never imports torch.
+
+    `kind` is the class that you expect: a type checker then knows it, and another is refused.
+    A run of your own networks needs a `generator` like the one that it trained.
+    """
+    path = expanded(model)
+    if path.is_dir():
+        from ganforge.tasks.shipping import as_model, restore
+
+        loaded = as_model(
+            *restore(Run(path), checkpoint, False if generator is None else generator), device_of(device)
+        )
+    elif not path.exists() or path.suffix in (".safetensors", ".toml"):
+        fault = "is part of a run" if path.exists() else "does not exist"
+        raise UserError(f"{path} {fault}; expected a run folder or an exported .onnx file")
+    elif checkpoint not in ("best", "last"):
+        raise UserError(f"{path} holds one model; --checkpoint chooses among those of a run folder")
+    else:
+        from ganforge.models.onnx import from_onnx
+
+        loaded = from_onnx(path, device)
+    if kind is None or isinstance(loaded, kind):
+        return loaded
+    if isinstance(loaded, Translator):
+        raise UserError(
+            f"{model} makes an image of an image; use `ganforge {loaded.task} MODEL INPUT --out DIR`"
+        )
+    if isinstance(loaded, Classifier):
+        raise UserError(f"{model} is a classifier; use `ganforge classify`, or `export --generator` to draw")
+    raise UserError(f"{model} draws from noise; `sample` it, or see `ganforge recipes` for other models")
+
+
+def _paths(inputs: Inputs) -> list[Path]:
+    return [expanded(each) for each in ([inputs] if isinstance(inputs, str | Path) else inputs)]
+
+
+def _beside(model: str | Path, stem: str, suffix: str = "") -> Path:
+    """A new name for something made from a model: in a run's `samples/`, or beside a file or folder."""
+    path = expanded(model)
+    if Run(path).saved():
+        return unused(Run(path).samples, stem, suffix)
+    path = path.resolve() if path.name in ("", "..") else path
+    return unused(path.parent, f"{path.name if path.is_dir() else path.stem}-{stem}", suffix)
+
+
+def sample(
+    model: str | Path,
+    count: int = 16,
+    out: str | Path | None = None,
+    *,
+    seed: int = 0,
+    grid: bool = False,
+    by_class: bool = False,
+    class_name: str | None = None,
+    truncation: float = 1.0,
+    checkpoint: str | int = "best",
+    device: str | None = None,
+) -> list[Path]:
+    """Write images as PNG files and return their paths. `load(model).sample` returns an array instead."""
+    return list(sampled(model, count, out, seed, grid, by_class, class_name, truncation, checkpoint, device))
+
+
+def sampled(
+    model: str | Path, count: int, out: str | Path | None, seed: int, grid: bool, by_class: bool,
+    class_name: str | None, truncation: float, checkpoint: str | int, device: str | None,
+) -> Iterator[Path]:  # fmt: skip
+    """`sample`, as it goes."""
+    loaded = load(model, Model, checkpoint=checkpoint, device=device)
+    say(f"Sampling step {loaded.step:,} with {loaded.backend}")
+    out = out or _beside(model, f"seed{seed}")
+    return loaded.saving(out, count, seed, grid, class_name, truncation, by_class)
+
+
+def write(
+    model: str | Path,
+    text: str,
+    out: str | Path | None = None,
+    *,
+    seed: int = 0,
+    truncation: float = 1.0,
+    checkpoint: str | int = "best",
+    device: str | None = None,
+) -> Path:
+    """Write `text` as a PNG file, one class a character. Each seed is another hand."""
+    path = expanded(out) if out else _beside(model, f"text-seed{seed}", ".png")
+    if path.suffix.lower() != ".png":
+        raise UserError(f"write makes a PNG, so --out must end in .png, not {path.name!r}")
+    loaded = load(model, Model, checkpoint=checkpoint, device=device)
+    refuse_taken(path)
+    create(path, png(page(loaded, text, seed, truncation)))
+    return path
+
+
+def interpolate(
+    model: str | Path,
+    out: str | Path | None = None,
+    *,
+    count: int | None = None,
+    seed: int = 0,
+    class_name: str | None = None,
+    truncation: float = 1.0,
+    checkpoint: str | int = "best",
+    device: str | None = None,
+) -> Path:
+    """Write a looping GIF in which each of `count` tiles morphs from image to image."""
+    loaded = load(model, Model, checkpoint=checkpoint, device=device)
+    say(f"Interpolating step {loaded.step:,} with {loaded.backend}")
+    out = out or _beside(model, f"seed{seed}", ".gif")
+    return loaded.interpolate(out, count, seed=seed, class_name=class_name, truncation=truncation)
+
+
+def translate(
+    model: str | Path,
+    inputs: Inputs,
+    out: str | Path,
+    *,
+    format: str = "png",
+    white_level: float | None = None,
+    checkpoint: str | int = "best",
+    device: str | None = None,
+) -> "Converted":
+    """Run a paired model on image files and folders. `load(model).translate` takes an array instead."""
+    from ganforge.models.translate_files import convert
+
+    loaded = load(model, Translator, checkpoint=checkpoint, device=device)
+    if white_level is not None:
+        level = Config().updated({"white_level": white_level}).white_level
+        loaded = replace(loaded, fitting=loaded.fitting | {"white_level": level})
+    refuse_unwritable(out := expanded(out))
+    say(f"Running step {loaded.step:,} with {loaded.backend}")
+    return convert(loaded, _paths(inputs), out, format)
+
+
+colorize = translate  # the model knows which it does
+
+
+def classify(
+    model: str | Path, inputs: Inputs, *, checkpoint: str | int = "best", device: str | None = None
+) -> list[Verdict]:
+    """The path, label and confidence of each image in these files and folders."""
+    return list(verdicts(model, inputs, checkpoint, device))
+
+
+def verdicts(
+    model: str | Path, inputs: Inputs, checkpoint: str | int, device: str | None
+) -> Iterator[Verdict]:
+    """`classify`, one image at a time."""
+    loaded = load(model, Classifier, checkpoint=checkpoint, device=device)
+    say(f"Classifying with step {loaded.step:,} and {loaded.backend}")
+    return loaded.of_files(_paths(inputs))
+
+
+def eval(
+    model: str | Path,
+    data: Any,
+    out: str | Path | None = None,
+    *,
+    count: int | None = None,
+    real_count: int | None = None,
+    seed: int = 0,
+    features: str = "dinov2",
+    checkpoint: str | int = "best",
+    device: str | None = None,
+    **settings: Any,
+) -> "Evaluation | PairEvaluation | Accuracy":
+    """Compare a run, an ONNX file or a folder of images with `data`. `out` is a picture of the result.
+
+    The keywords are data settings. They choose and fit the real images, on top of a run's own.
+    """
+    from ganforge.metrics import accuracy, paired, sets
+
+    path = expanded(model)
+    is_run = Run(path).checkpoints.is_dir()
+    if path.is_dir() and not is_run and checkpoint != "best":
+        raise UserError(f"{path} is a folder of images; --checkpoint chooses among those of a run folder")
+    subject = path if path.is_dir() and not is_run else load(path, checkpoint=checkpoint, device=device)
+    header = Run(path).load(checkpoint, None)[0] if is_run else None
+    base = header.config if header else recipe_files.read(DEFAULT_RECIPE)["cpu"]
+    stem = {Translator: "outputs", Classifier: "confusion"}.get(type(subject), "nearest")
+    picture = expanded(out) if out else _beside(model, stem, ".png")
+    real = Path(os.path.realpath(expanded(data))) if isinstance(data, str | Path) else None
+    if not (out or is_run) and real and picture.resolve().is_relative_to(real):
+        picture = _beside(real, stem, ".png")  # inside, it would become a training image
+    refuse_taken(picture)
+    options = sets.Options(count, real_count, seed, features, device_of(device))
+    own = header if header and header.data and header.data == source_of(data) else None
+    if isinstance(subject, Classifier):
+        return accuracy.evaluate(subject, readable(data), base, settings, options, picture, own, say)
+    if isinstance(subject, Translator):
+        return paired.evaluate(subject, readable(data), base, settings, options, picture, own, say)
+    return sets.evaluate(subject, readable(data), base, settings, options, picture, say)
+
+
+def export(
+    run: str | Path, out: str | Path | None = None, *, precision: str = "fp32",
+    checkpoint: str | int = "best", generator: "bool | nn.Module" = False,
+) -> Path:  # fmt: skip
+    """Write a run's model as one ONNX file, in fp32, fp16 or int8, once it is shown to agree with the run.
+
+    Of a classifier's run, `generator=True` writes that network instead. A run of your own networks needs
+    a `generator` like the one that it trained.
+    """
+    if precision not in PRECISIONS:
+        raise UserError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
+    folder = Run(run)
+    classifying = folder.load(checkpoint, None)[0].config.task == "classify" and generator is False
+    stem = ("classifier" if classifying else "generator") + f"-{precision}" * (precision != "fp32")
+    refuse_taken(path := expanded(out) if out else unused(folder.path, stem, ".onnx"))
+    from ganforge.tasks.exporting import as_onnx, summary
+    from ganforge.tasks.shipping import restore
+
+    net, header = restore(folder, checkpoint, generator)
+    made = as_onnx(net, header, precision)
+    path = path if out else unused(folder.path, stem, ".onnx")  # another export may have finished meanwhile
+    create(path, made.data)
+    say(summary(made, header, precision))
+    return path
+
+
+def inspect(
+    data: Any, out: str | Path | None = None, *, recipe: str | Path = DEFAULT_RECIPE,
+    device: str | None = None, **settings: Any,
+) -> "Report":  # fmt: skip
+    """Report what `train` would see of `data`, given the same keywords. With `out`, write those images."""
+    from ganforge.data.loaders.inspection import inspect as inspect_data
+
+    on_cpu = device == "cpu" or (device is None and not sees_gpu())  # known without importing torch
+    config = recipe_files.read(recipe)["cpu" if on_cpu else device_of(device).type].updated(settings)
+    return inspect_data(readable(data), config, expanded(out) if out else None, say)
+
+
+def recipes(name: str | Path | None = None) -> dict[str, str] | str:
+    """Each built-in recipe's name and summary, or the TOML of the one named."""
+    if name is not None:
+        return recipe_files.text_of(name)
+    return {name: text.partition("\n")[0].lstrip("# ") for name, text in recipe_files.built_in().items()}
+
+
+def doctor(device: str | None = None) -> list[tuple[str, bool, str]]:
+    """Each fast path, whether it works here, and a detail or the reason why not."""
+    from ganforge.runtime.doctor import findings
+
+    return findings(device)

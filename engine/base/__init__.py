@@ -1,0 +1,1 @@
+"""Errors, files, the terminal, signals, the machine's limits, pixels and downloads. No torch."""

@@ -1,0 +1,84 @@
+"""Messages and the progress bar. Losing the terminal or the pipe that they go to stops nothing."""
+
+import errno
+import io
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any, TextIO
+
+from ganforge.base.errors import UserError
+
+CLOSED_PIPE = (errno.EPIPE, errno.EINVAL)  # Windows gives the second
+
+
+class Forgiving:
+    """A text stream that, once it breaks, discards what it is given.
+
+    One that carries `results` raises first, unless its reader has only left, as `head` does.
+    """
+
+    def __init__(self, stream: TextIO | None, results: bool = False) -> None:
+        self._stream, self._results = stream or io.StringIO(), results  # None: closed from the start
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> None:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError as error:
+            with suppress(OSError), open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+            if self._results and error.errno not in CLOSED_PIPE:
+                raise UserError(f"cannot write the results to stdout: {error.strerror}") from None
+
+    def flush(self) -> None:
+        self.write("")
+
+
+def say(text: str) -> None:
+    """Bytes of a name that are not UTF-8 are escaped, since a notebook's stream would refuse them."""
+    print(text.encode(errors="backslashreplace").decode(), file=Forgiving(sys.stderr))
+
+
+def counted(number: int, noun: str, plural: str = "") -> str:
+    """Return such words as "1 image" and "2,000 images"."""
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(min(max(seconds, 0), 1e9)))).removeprefix("0:")
+
+
+@contextmanager
+def bar() -> Iterator[Callable[[float, str], None]]:
+    """Yields `show(fraction done, status)`. A file or a pipe gets occasional plain lines instead."""
+    stream: Any = Forgiving(sys.stderr)
+    if not stream.isatty():
+        started = due = time.monotonic()
+
+        def line(done: float, status: str) -> None:
+            nonlocal due
+            if (now := time.monotonic()) >= due or done >= 1:
+                say(f"{done:4.0%}  {status}")
+                due = now + max(10, (now - started) / 50)
+
+        yield line
+        return
+
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+    from rich.table import Column
+
+    status = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True))
+    columns = (BarColumn(30), TaskProgressColumn(), status)
+    with Progress(
+        *columns, console=Console(file=stream), refresh_per_second=2, redirect_stdout=False
+    ) as live:
+        task = live.add_task("", total=1)
+        yield lambda done, text: live.update(task, completed=done, description=text)

@@ -1,0 +1,321 @@
+"""One image, from its bytes to what training sees: as a viewer shows it, then fitted to the size."""
+
+import io
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image, ImageCms, ImageFilter
+
+from ganforge.base.errors import UserError
+from ganforge.base.pixels import as_image, pixels_of
+from ganforge.data.images import deep, ink, marks
+from ganforge.data.images.levels import WhiteLevel, file_range, to_uint8
+
+Size = tuple[int, int]  # width, height
+
+# Pillow's other readers are rare or, like EPS, start other programs.
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM", "JPEG2000", "TGA")
+MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+FILTERS = dict.fromkeys(("smooth", "soft"), Image.Resampling.BICUBIC) | {"nearest": Image.Resampling.NEAREST}
+SOFTEN = ImageFilter.GaussianBlur(0.7)
+RAMP = bytes(range(256))
+CENTRE = (0.5, 0.5)
+SIDE_BY_SIDE = 1.8  # times its height is the least width of an image that is taken for two; over 16:9
+
+
+class Half(NamedTuple):
+    """Of an image that holds two."""
+
+    whole: "Raw"
+    right: bool
+    sure: bool  # that it does, whatever its shape
+
+
+class Pair(NamedTuple):
+    target: "Raw"
+    input: "Raw"
+
+
+class Marked(NamedTuple):
+    """A photo whose crop must hold what its masks or LabelMe files mark."""
+
+    photo: bytes
+    files: dict[str, bytes]  # by name
+
+
+# Bytes are an image file; an array is uint8 [H, W] or [H, W, C].
+Raw = bytes | np.ndarray | Half | Pair | Marked
+
+
+class Look(NamedTuple):
+    """Every setting that decides pixels, with size and channels resolved."""
+
+    size: Size
+    channels: int
+    fit: str
+    resample: str
+    background: int  # under fit = "ink", the paper of most of the set: 0 or 255
+    white_level: WhiteLevel
+    inputs: int = 0  # channels of a `Pair`'s input, which follow its target's
+    colourful: bool = False  # an image with no colour is of no use
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.size[1], self.size[0], self.channels + self.inputs
+
+    @property
+    def plain(self) -> bool:
+        """The picture is no more than a smoothly resized part of the image."""
+        return self.fit != "ink" and self.resample == "smooth"
+
+    @property
+    def fill(self) -> tuple[int, ...]:
+        return (0,) * 4 if self.channels == 4 else (self.background,) * self.channels
+
+
+def open_image(raw: Raw) -> Image.Image:
+    """Reads the header alone. Of a half it is the whole's, and of a pair the target's."""
+    if isinstance(raw, Half | Pair | Marked):
+        return open_image(raw[0])
+    if isinstance(raw, np.ndarray):
+        return as_image(raw)
+    return Image.open(io.BytesIO(raw), formats=FORMATS)
+
+
+def has_colour(picture: np.ndarray) -> bool:
+    """Of uint8 [H, W, 3]. Grey that was saved as colour keeps a trace of it."""
+    red, green, blue = picture.astype(np.int16).transpose(2, 0, 1)
+    return max(np.abs(red - green).max(), np.abs(blue - green).max()) > 3
+
+
+def continuous(image: Image.Image) -> bool:
+    """Whether the picture runs on across its middle, where two pictures side by side have a seam."""
+    middle = image.width // 2
+    if middle < 4:
+        return False
+    columns = np.asarray(image.crop((middle - 4, 0, middle + 4, image.height)), np.float32).swapaxes(0, 1)
+    steps = np.abs(np.diff(columns, axis=0)).reshape(7, -1).mean(1)
+    near, far = np.delete(steps, 3).mean(), np.abs(columns[0] - columns[-1]).mean()
+    # A blank margin shows nothing either way, and neither does noise.
+    return bool(steps[3] < 2 * near and near > 0.1 and far > 1.25 * near)
+
+
+@lru_cache(16)
+def grey_curve(profile: bytes | None) -> np.ndarray | None:
+    """The sRGB level of each of the 256 levels of a grey profile."""
+    if profile and profile[16:20] == b"GRAY":
+        with suppress(OSError, ImageCms.PyCMSError):
+            source, ramp = ImageCms.ImageCmsProfile(io.BytesIO(profile)), Image.frombytes("L", (256, 1), RAMP)
+            exact = ImageCms.Flags.NOOPTIMIZE  # its shortcut is many levels out in the shadows
+            transform = ImageCms.buildTransform(
+                source, ImageCms.createProfile("sRGB"), "L", "RGB", flags=exact
+            )
+            return np.asarray(transform.apply(ramp))[0, :, 1]
+    return None
+
+
+@lru_cache(16)
+def to_srgb(profile: bytes | None, mode: str) -> Callable[[Image.Image], Image.Image] | None:
+    """None where there is nothing to do. Viewers ignore a broken profile, and so does this."""
+    if (curve := grey_curve(profile)) is not None and mode in ("L", "RGBA"):
+        table = curve.tolist() if mode == "L" else [*curve.tolist() * 3, *RAMP]
+        return lambda image: image.point(table)
+    if profile and mode in ("RGB", "RGBA", "CMYK"):
+        with suppress(OSError, ImageCms.PyCMSError):
+            source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+            if "sRGB" not in ImageCms.getProfileDescription(source):
+                target = "RGB" if mode == "CMYK" else mode
+                return ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, target).apply
+    return None
+
+
+def shown_levels(levels: np.ndarray, profile: bytes | None) -> np.ndarray:
+    """Exact grey levels from 0 to 255, through a grey profile. Rounding them first would band the shadows."""
+    curve = grey_curve(profile)
+    return levels if curve is None else np.interp(levels, np.arange(256), curve).astype(np.float32)
+
+
+def orientation(image: Image.Image) -> int:
+    """EXIF's: 1 is upright, and 5 to 8 exchange width and height."""
+    with suppress(Exception):  # as in `deep.upright`
+        return image.getexif().get(ExifTags.Base.Orientation, 1)
+    return 1
+
+
+def _reduce(image: Image.Image, look: Look) -> tuple[float, ...] | None:
+    """Have a JPEG decode at down to 1/8 scale, for much less work. Its last row and column may then be
+    partial, so this returns the left, top, width and height of the true picture, once it is upright."""
+    side, whole = math.ceil(1.4 * max(look.size)), image.size  # the margin leaves antialiasing to the filter
+    if not (drafted := image.draft(None, (side, side))) or image.size == whole:
+        return None
+    turn, extent = orientation(image), drafted[1][2:]
+    step = -1 if turn in (5, 6, 7, 8) else 1
+    (width, height), (columns, rows) = extent[::step], image.size[::step]
+    return (columns - width) * (turn in (2, 3, 6, 7)), (rows - height) * (turn in (3, 4, 7, 8)), width, height
+
+
+def _plain(raw: Raw, image: Image.Image, look: Look, maybe_mask: bool) -> Image.Image:
+    """Upright, 8-bit and sRGB, with the channels of `look`; ink is grey."""
+    narrowed, profile = deep.is_colour(image), image.info.get("icc_profile")
+    deep.upright(image)
+    if maybe_mask and (image.mode.startswith("I") or image.getcolors(256)):
+        raise UserError("a mask, judging by its few colours and the photo of the same name")
+    if deep.is_grey(image) or (narrowed and look.white_level != "auto"):
+        values = deep.values(image, lambda: open_image(raw))
+        low, high = file_range(values, look.white_level)
+        if grey_curve(profile) is not None:
+            values, high, profile = shown_levels(values * (255 / high), profile), 255, None
+        image = Image.fromarray(to_uint8(values, low, high))
+    elif narrowed and 0 < np.asarray(image)[..., :3].max() < 16:
+        raise UserError("16-bit colour that uses 12 bits at most would be black: set white_level")
+    if image.has_transparency_data or image.mode == "P":
+        image = image.convert("RGBA")
+    if transform := to_srgb(profile, image.mode):
+        image = transform(image)
+    if look.fit == "ink":
+        return ink.on_paper(image)
+    if image.mode == "RGBA" and look.channels != 4:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, (look.background,) * 3), image)
+    return image if image.mode == MODES[look.channels] else image.convert(MODES[look.channels])
+
+
+def placement(
+    size: tuple[float, float], look: Look, at: tuple[float, float] = CENTRE
+) -> tuple[tuple[float, ...], Size]:
+    """The box (left, top, right, bottom) of an image that is used, and the size that it is scaled to."""
+    (w, h), (width, height) = size, look.size
+    if look.fit == "stretch":
+        return (0, 0, w, h), look.size
+    if look.fit == "pad":
+        scale = min(width / w, height / h)
+        return (0, 0, w, h), (max(round(w * scale), 1), max(round(h * scale), 1))
+    scale = min(w / width, h / height)
+    if scale == 1 or (scale > 1 and look.fit == "patch"):  # whole pixels, so that nothing is resampled
+        across, down = at if look.fit == "patch" else CENTRE
+        left, top = int(across * (w - width + 1)), int(down * (h - height + 1))
+        return (left, top, left + width, top + height), look.size
+    x, y = max(w - width * scale, 0) / 2, max(h - height * scale, 0) / 2
+    return (x, y, w - x, h - y), look.size
+
+
+def window(picture: np.ndarray, look: Look, at: tuple[float, float] = CENTRE) -> np.ndarray:
+    """The patch of a decoded picture that lies `at` these fractions across and down; else all of it."""
+    left, top, right, bottom = placement((picture.shape[1], picture.shape[0]), look, at)[0]
+    return picture[int(top) : int(bottom), int(left) : int(right)]
+
+
+def _half(image: Image.Image, which: Half, look: Look) -> Image.Image:
+    def check(width: int, height: int) -> None:
+        if not which.sure and width < SIDE_BY_SIDE * height:
+            raise UserError(
+                "too narrow for an input and a target side by side. If it is one, set pairs=left-right; "
+                "or put the images in input/ and target/"
+            )
+
+    check(max(image.size), min(image.size))  # most are refused before they are decoded and turned
+    check(*(image := _plain(which, image, look, False)).size)
+    left = (image.width - image.width // 2) * which.right
+    return image.crop((left, 0, left + image.width // 2, image.height))
+
+
+def viewed(raw: Raw, look: Look, maybe_mask: bool) -> tuple[Image.Image, Size, tuple[float, ...] | None]:
+    """The image before it is fitted, its own size, and what `_reduce` returns.
+
+    Raises `UserError` with the reason if the image cannot be used.
+    """
+    try:
+        image = open_image(raw)
+        native = image.size
+        if isinstance(raw, Half):
+            return (half := _half(image, raw, look)), half.size, None
+        reduced = _reduce(image, look) if look.fit != "patch" and look.plain else None
+        return _plain(raw, image, look, maybe_mask), native, reduced
+    except (UserError, MemoryError):
+        raise
+    except Image.UnidentifiedImageError:
+        raise UserError("not an image, or one in a format that must first be converted to JPEG") from None
+    except Image.DecompressionBombError:
+        raise UserError(f"over the limit of {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels") from None
+    except Exception as error:  # Pillow's readers raise a dozen types on damaged input
+        raise UserError(f"damaged: {error}") from None
+
+
+def decode(raw: Raw, look: Look, maybe_mask: bool = False) -> tuple[np.ndarray, Size]:
+    """uint8 [H, W, C], and the image's own size. An image that patches are cut from keeps that size."""
+    if not isinstance(raw, Pair):
+        picture, native, _ = _fitted(raw, look, maybe_mask)
+        if look.colourful and not has_colour(picture):
+            raise UserError("it has no colour to learn")
+        return picture, native
+    target, native, aspect = _fitted(raw.target, look, False)
+    try:
+        given, size, its_aspect = _fitted(raw.input, look._replace(channels=look.inputs or 3), False)
+    except UserError as error:
+        raise UserError(f"its input is unusable ({error})") from None
+    slack = 1 + 1 / min(*native, *size) + 0.01  # for rounding, when one was scaled from the other
+    if given.shape[:2] != target.shape[:2] or (
+        look.fit != "stretch" and not 1 / slack <= aspect / its_aspect <= slack
+    ):
+        raise UserError("its input has another shape. If both show the same scene, set fit=stretch")
+    return np.concatenate([target, given], 2), native
+
+
+def _points(raw: Raw, size: Size) -> marks.Points:
+    """What is marked on a photo of this upright size."""
+    found = [np.empty((0, 2))]
+    for name, file in raw.files.items() if isinstance(raw, Marked) else ():
+        try:
+            outlined = name.lower().endswith(".json")
+            found.append(
+                marks.outlines(file) if outlined else marks.marked(deep.upright(open_image(file)), size)
+            )
+        except MemoryError:
+            raise
+        except Exception as error:  # as in `viewed`
+            raise UserError(f"its mask {name} is damaged: {error}") from None
+    return np.concatenate(found)
+
+
+def _surroundings(points: marks.Points, whole: Size, patch: Size) -> tuple[int, int, int, int]:
+    """The box in which every patch reaches a quarter of its side into the bounds of the points."""
+    side, room = np.array(patch), np.subtract(whole, patch)
+    start = np.clip(points.min(0) - 0.75 * side, 0, room).astype(int)
+    end = np.clip(points.max(0) - 0.25 * side, 0, room).astype(int) + side
+    return int(start[0]), int(start[1]), int(end[0]), int(end[1])
+
+
+def _fitted(raw: Raw, look: Look, maybe_mask: bool) -> tuple[np.ndarray, Size, float]:
+    """What `decode` returns of one image, and its upright width over its height."""
+    image, native, reduced = viewed(raw, look, maybe_mask)
+    x, y, width, height = reduced or (0, 0, *image.size)
+    points = _points(raw, native if (native[0] > native[1]) == (width > height) else native[::-1])
+    points = points * max(width, height) / max(native)
+    if len(points) and look.fit == "patch" and min(np.subtract(image.size, look.size)) >= 0:
+        image = image.crop(_surroundings(points, image.size, look.size))
+    if look.fit == "ink":
+        image = ink.fitted(image, look.size, look.background, FILTERS[look.resample])
+        image = image.convert(MODES[look.channels])
+    elif look.fit != "patch" or image.width < look.size[0] or image.height < look.size[1]:
+        (left, top, right, bottom), size = placement((width, height), look)
+        if len(points):
+            across = marks.window_start(points[:, 0], right - left, width) - left
+            down = marks.window_start(points[:, 1], bottom - top, height) - top
+            left, top, right, bottom = (
+                left + across,
+                top + down,
+                min(right + across, width),
+                min(bottom + down, height),
+            )
+        box = (x + left, y + top, x + right, y + bottom)
+        image = image.resize(size, FILTERS[look.resample], box, reducing_gap=3)
+        if size != look.size:
+            padded = Image.new(image.mode, look.size, look.fill)
+            padded.paste(image, ((look.size[0] - size[0]) // 2, (look.size[1] - size[1]) // 2))
+            image = padded
+    picture = pixels_of(image.filter(SOFTEN) if look.resample == "soft" else image)
+    picture = picture * (picture[..., 3:] > 0) if look.channels == 4 else picture  # no junk under alpha
+    return picture, native, width / height

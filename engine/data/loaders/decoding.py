@@ -1,0 +1,184 @@
+"""Decoding a whole source: a quick look to choose size and channels, then every image, in parallel."""
+
+import gc
+import math
+import multiprocessing
+import os
+import signal
+import statistics
+import sys
+import threading
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import chain, islice
+from typing import NamedTuple
+
+import numpy as np
+from rich.console import Console
+from rich.progress import Progress
+
+from ganforge.base.errors import UserError
+from ganforge.base.limits import cpu_count
+from ganforge.config.data import DataSettings
+from ganforge.data.images.decode import Look, Raw, Size, decode, has_colour, open_image, viewed
+from ganforge.data.images.ink import paper_of
+from ganforge.data.sources import Source, checksum
+
+AUTO_SIDE = 64
+PAPER_SAMPLE = 64
+SAMPLE = 256
+CHUNK_BYTES = 1 << 20  # the allocator reuses buffers this small, and faults larger ones in anew
+
+# Pillow warns of odd metadata and of images that are merely large. Neither is the user's problem.
+warnings.filterwarnings("ignore", module=r"PIL\.(Image|TiffImagePlugin|JpegImagePlugin)$")
+
+
+class Chunk(NamedTuple):
+    """Consecutive images of a source."""
+
+    pixels: bytes  # of the usable ones, end to end
+    rows: list[tuple[int, ...]]  # each image's checksum, height and width (0 if unusable), and own size
+    skipped: dict[str, str]  # name: why
+
+
+def read(source: Source, name: str) -> Raw:
+    try:
+        return source.read(name)
+    except PermissionError as error:
+        raise UserError(f"cannot be read: {error.strerror}") from None
+
+
+def _paper(source: Source, look: Look, sample: list[int]) -> int:
+    """Black if most of these images are light ink on dark, else white."""
+    papers = []
+    for name in (source.names[index] for index in sample):
+        with suppress(UserError, OSError):  # reported when the image is decoded
+            levels = np.asarray(viewed(source.read(name), look, False)[0])
+            # A tight crop shows neither for certain: its usual grey decides.
+            papers.append(paper_of(levels, 255 * int(np.median(levels) > 64)))
+    return 0 if 2 * papers.count(0) > len(papers) else 255
+
+
+def probe(source: Source, settings: DataSettings) -> tuple[Look, int]:
+    """Resolve size and channels from an even sample; also estimate the bytes of one decoded image."""
+    look = Look((16, 16), 3, "stretch", "smooth", settings.background, settings.white_level)
+    count, sizes, skipped, paired = len(source.names), list[Size](), {}, settings.task == "translate"
+    given = [settings.channels, settings.input_channels if paired else 0]
+    if given[0] == "auto" and (settings.fit == "ink" or settings.task == "colorize"):
+        given[0] = 1 if settings.fit == "ink" else 3
+    grey = [each == "auto" for each in given]  # as far as has been seen, of the targets and the inputs
+    sample = np.linspace(0, count - 1, min(count, SAMPLE), dtype=int).tolist()
+    for tried, index in enumerate(chain(sample, range(count))):  # past the sample only to find one image
+        name = source.names[index]
+        if sizes and (
+            tried >= len(sample) or not (any(grey) or settings.size == "auto" or settings.fit == "patch")
+        ):
+            break
+        try:
+            if any(grey) or not sizes:
+                picture, size = decode(source.read(name), look, name in source.maybe_masks)
+                grey = [was and not has_colour(picture[..., 3 * i :][..., :3]) for i, was in enumerate(grey)]
+                sizes.append(size)
+            else:
+                with suppress(Exception):  # whatever is wrong is reported when the image is decoded
+                    sizes.append(open_image(source.read(name)).size)
+        except (UserError, OSError) as error:
+            skipped[name] = str(error)
+    if not sizes:
+        raise source.nothing_usable(skipped)
+    side = min(max(round(statistics.median_low(map(min, sizes)) / 8), 1) * 8, AUTO_SIDE)
+    suited = sizes[0] if len(set(sizes)) == 1 and all(4 <= s <= AUTO_SIDE for s in sizes[0]) else (side, side)
+    channels, inputs = (
+        each if isinstance(each, int) else 1 if plain else 3 for each, plain in zip(given, grey, strict=True)
+    )
+    look = look._replace(
+        size=suited if settings.size == "auto" else settings.size,
+        channels=channels,
+        inputs=inputs,
+        colourful=settings.task == "colorize",
+        fit=settings.fit,
+        resample=settings.resample,
+    )
+    if look.fit == "ink":
+        look = look._replace(background=_paper(source, look, sample[:: -(-len(sample) // PAPER_SAMPLE)]))
+    own_pixels = int(statistics.mean(map(math.prod, sizes))) if look.fit == "patch" else 0
+    return look, max(math.prod(look.size), own_pixels) * look.shape[2]
+
+
+def _decode_chunk(source: Source, look: Look, indices: range) -> Chunk:
+    pixels, rows, skipped = [], list[tuple[int, ...]](), {}
+    for name in source.names[indices.start : indices.stop]:
+        crc = 0
+        try:
+            raw = read(source, name)
+            crc = checksum(raw)
+            picture, size = decode(raw, look, name in source.maybe_masks)
+            pixels.append(picture.tobytes())
+            rows.append((crc, *picture.shape[:2], *size))
+        except UserError as error:
+            rows.append((crc, 0, 0, 0, 0))
+            skipped[name] = str(error)
+        except OSError as error:  # a disk that went away must not be cached as a run of bad files
+            raise UserError(f"Cannot read {name!r} in {source.title}: {error.strerror}. Try again.") from None
+    return Chunk(b"".join(pixels), rows, skipped)
+
+
+_job: Callable[[range], Chunk]  # in a forked worker, which inherits it instead of being sent the source
+
+
+def _run_job(indices: range) -> Chunk:
+    return _job(indices)
+
+
+def _start_worker(job: Callable[[range], Chunk]) -> None:
+    def exit_with_parent() -> None:  # an orphan would hold the cache's lock for ever
+        multiprocessing.parent_process().join()  # type: ignore[union-attr]
+        os._exit(1)
+
+    global _job
+    _job = job
+    gc.freeze()  # collecting the parent's CUDA tensors here would crash
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=exit_with_parent, daemon=True).start()
+
+
+@contextmanager
+def _pool(job: Callable[[range], Chunk], workers: int) -> Iterator[tuple[Executor, Callable[[range], Chunk]]]:
+    # Small images spend most of their time holding the GIL, so processes win. Only Linux forks safely,
+    # and spawning would run the user's script again.
+    pool: Executor = ThreadPoolExecutor(workers)
+    if sys.platform == "linux" and workers > 1 and not multiprocessing.current_process().daemon:
+        pool, job = (
+            ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (job,)),
+            _run_job,
+        )
+    try:
+        yield pool, job
+    except BrokenExecutor:
+        raise UserError("A decoding process died, most likely out of memory. Set workers lower.") from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def decode_all(source: Source, look: Look, image_bytes: int, workers: int, start: int = 0) -> Iterator[Chunk]:
+    """The images from `start` on, in order, with a few chunks in memory at a time."""
+    count = len(source.names)
+    length = min(max(CHUNK_BYTES // max(image_bytes, sum(source.file_sizes) // count), 1), 256)
+    starts = range(start, count, length)
+    workers = max(min(workers or cpu_count(), len(starts)), 1)
+    console = Console(stderr=True)
+    bar = Progress(console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal)
+    with _pool(partial(_decode_chunk, source, look), workers) as (pool, job):
+        futures = (pool.submit(job, range(first, first + length)) for first in starts)
+        ahead = deque(islice(futures, 2 * workers + 1))  # forks before the bar starts its thread
+        with bar:
+            task = bar.add_task(f"Decoding {count:,} images", total=count, completed=start)
+            while ahead:
+                chunk = ahead.popleft().result()
+                ahead.extend(islice(futures, 1))
+                bar.advance(task, len(chunk.rows))
+                yield chunk

@@ -1,0 +1,182 @@
+"""`ganforge inspect`: what training will see."""
+
+import hashlib
+import io
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from ganforge.base.errors import UserError
+from ganforge.base.files import create, write_atomic
+from ganforge.base.pixels import alike, as_image
+from ganforge.config.data import DataSettings, Say
+from ganforge.data.images.decode import Look, Size, window
+from ganforge.data.loaders.cache import load_pixels
+from ganforge.data.loaders.decoding import decode_all, probe
+from ganforge.data.sources import SHEET, Data, Source, open_source, printable
+from ganforge.data.sources.selection import listed
+from ganforge.data.sources.validation import held_out
+
+SHEET_IMAGES = 144
+TILE = 128
+EXAMPLES = 4  # of each remark, unless all are asked for
+
+
+@dataclass(frozen=True)
+class Report:
+    count: int
+    size: Size
+    channels: int
+    classes: dict[str, int]  # name: images
+    own_sizes: Counter[Size]  # as stored, before rotation and fitting
+    skipped: dict[str, str]  # name: why
+    duplicates: list[list[str]]  # groups of images with the same pixels as training sees them
+    remarks: list[str]
+    out: Path | None
+    source: Source
+    labels: list[str]  # of each usable image
+
+    def lines(self, all: bool = False) -> list[str]:
+        """Plain text, with no markup or control characters. It fits on a screen unless `all` is asked for."""
+        most = None if all else EXAMPLES
+        ordered = sorted(self.own_sizes.elements(), key=math.prod)
+        small, middle, large = (f"{w}x{h}" for w, h in (ordered[0], ordered[len(ordered) // 2], ordered[-1]))
+        classes = f" in {len(self.classes):,} classes" * (len(self.classes) > 1)
+        lines = [
+            f"Images: {self.count:,}{classes}, trained at {self.size[0]}x{self.size[1]}x{self.channels}",
+            f"Sizes: all {small}"
+            if len(self.own_sizes) == 1
+            else f"Sizes: {small} to {large}, median {middle}",
+            *self.source.reading(self.labels, self.skipped, None if all else 4 * EXAMPLES),
+            *(
+                f"  {listed(files)}: the mask of {photo}"
+                for photo, files in islice(self.source.masks.items(), most and 1)
+            ),
+            *self.source.remarks(self.labels, self.skipped, most),
+            f"Exact duplicates: {sum(len(group) - 1 for group in self.duplicates):,}",
+            *(f"  {listed(group, most or len(group))}" for group in self.duplicates[:most]),
+            f"Contact sheet: {self.out / SHEET}"
+            if self.out
+            else "Add --out DIR for each image and a contact sheet",
+        ]
+        return list(map(printable, lines))
+
+    def as_json(self, all: bool = False) -> dict[str, Any]:
+        """Counts are always whole. Lists of files hold a few examples, unless `all` is asked for."""
+        most = None if all else EXAMPLES
+        return {
+            "count": self.count,
+            "size": list(self.size),
+            "channels": self.channels,
+            "classes": self.classes,
+            "left_out": {"masks": 0, "test": 0, **self.source.left_out, "unusable": len(self.skipped)},
+            "duplicate_count": sum(len(group) - 1 for group in self.duplicates),
+            "masks": dict(islice(self.source.masks.items(), most)),
+            "skipped": dict(sorted(self.skipped.items())[:most]),
+            "duplicates": [group[:most] for group in self.duplicates[:most]],
+            "remarks": self.source.remarks(self.labels, self.skipped, most),
+            "contact_sheet": self.out and str(self.out / SHEET),
+        }
+
+
+Pictures = Iterator[
+    tuple[str, str, np.ndarray, Size]
+]  # each usable image's name, label, picture and own size
+
+
+def _decoded(source: Source, look: Look, image_bytes: int, workers: int, skipped: dict[str, str]) -> Pictures:
+    """Without the cache, so that any set will do."""
+    items = zip(source.names, source.labels, strict=True)
+    for chunk in decode_all(source, look, image_bytes, workers):
+        skipped |= chunk.skipped
+        offset = 0
+        for (_, height, width, own_width, own_height), (name, label) in zip(chunk.rows, items, strict=False):
+            if height:
+                picture = np.ndarray((height, width, look.shape[2]), np.uint8, chunk.pixels, offset)
+                offset += picture.size
+                yield name, label, picture, (own_width, own_height)
+
+
+def _pictures(
+    source: Source, look: Look, image_bytes: int, settings: DataSettings, skipped: dict[str, str], say: Say
+) -> Pictures:
+    """Through the entry of the cache that training will use, if there can be one."""
+    if source.stamp and settings.loader != "dali":
+        try:
+            rest, held = held_out(source, look, settings.validation) if settings.paired else (source, {})
+            pixels = load_pixels(rest, look, image_bytes, settings, say)
+        except UserError as error:
+            say(f"Warning: nothing is cached for training. {error}")
+        else:
+            skipped |= pixels.skipped
+            with closing(pixels):
+                yield from ((rest.names[at], rest.labels[at], *each) for at, *each in pixels.each())  # type: ignore[misc]
+            source = replace(source, names=list(held), labels=[""] * len(held))
+    if source.names:
+        yield from _decoded(source, look, image_bytes, settings.workers, skipped)
+
+
+def _encoded(image: Image.Image, format: str, **options: int) -> bytes:
+    image.save(file := io.BytesIO(), format, **options)
+    return file.getvalue()
+
+
+def _shown(picture: np.ndarray, look: Look) -> Image.Image:
+    """A pair is shown side by side, with its input on the left."""
+    target, given = np.split(picture, [look.channels], 2)
+    return as_image(np.hstack(alike(given, target)) if look.inputs else target)
+
+
+def _contact_sheet(tiles: list[Image.Image]) -> Image.Image:
+    columns, (width, height) = math.ceil(math.sqrt(len(tiles))), (side + 2 for side in tiles[0].size)
+    sheet = Image.new("RGB", (columns * width + 2, math.ceil(len(tiles) / columns) * height + 2), "grey")
+    for number, tile in enumerate(tiles):
+        sheet.paste(tile, (number % columns * width + 2, number // columns * height + 2), tile)
+    return sheet
+
+
+def inspect(data: Data, settings: DataSettings, out: Path | None = None, say: Say = lambda _: None) -> Report:
+    """Decode every image. With `out`, a new or empty folder, write each there and add a contact sheet."""
+    source = open_source(data, settings, (), say)
+    look, image_bytes = probe(source, settings)
+    skipped, labels, sizes, tiles = dict[str, str](), list[str](), Counter[Size](), list[Image.Image]()
+    same, stride = defaultdict(list), math.ceil(len(source.names) / SHEET_IMAGES)
+    try:
+        if out:
+            out.mkdir(parents=True, exist_ok=True)
+            if any(out.iterdir()):
+                raise UserError(f"{out} is not empty. Give --out a new folder.")
+            create(out / SHEET, b"")  # first, so that even half-written output is never taken for data
+        for name, label, picture, own_size in _pictures(source, look, image_bytes, settings, skipped, say):
+            if out:
+                image = _shown(window(picture, look), look)
+                create(out / f"{name}.png", _encoded(image, "PNG", compress_level=1), sync=False)
+                if len(labels) % stride == 0:
+                    tiles.append(image.convert("RGBA"))
+                    tiles[-1].thumbnail((TILE, TILE))
+            labels.append(label)
+            sizes[own_size] += 1
+            same[picture.shape, hashlib.sha256(picture.data).digest()].append(name)
+        if not labels:
+            raise source.nothing_usable(skipped)
+        if out:
+            write_atomic(out / SHEET, _encoded(_contact_sheet(tiles), "JPEG", quality=92, subsampling=0))
+    except OSError as error:
+        raise UserError(
+            f"Cannot write {error.filename or out}: {error.strerror}. Give --out another folder."
+        ) from None
+    classes = dict(sorted(Counter(filter(None, labels)).items()))
+    duplicates = [group for group in same.values() if len(group) > 1]
+    labels, count = [*filter(None, labels)] if settings.task == "classify" else labels, len(labels)
+    remarks, skipped = source.remarks(labels, skipped), source.skipped | skipped
+    return Report(
+        count, look.size, look.channels, classes, sizes, skipped, duplicates, remarks, out, source, labels
+    )

@@ -1,0 +1,94 @@
+"""Which of the images are used: by patterns, split and class."""
+
+import difflib
+import fnmatch
+import os
+import re
+import unicodedata
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterable
+from functools import lru_cache, partial
+
+from ganforge.base.errors import UserError
+from ganforge.config.data import DataSettings
+
+nfc = partial(unicodedata.normalize, "NFC")  # macOS stores "é" as two characters; keyboards type one
+
+
+@lru_cache(1 << 14)
+def class_name(text: str) -> str:
+    return nfc(os.fsencode(text).decode(errors="backslashreplace"))
+
+
+def listed(names: Iterable[str], most: int = 8) -> str:
+    names = list(names)
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def lot(name: str) -> float:
+    """In [0, 1), by name, so that adding photos moves none across a split."""
+    return zlib.crc32(os.fsencode(nfc(name))) * 2654435761 % 2**32 / 2**32  # spreads CRC's linear bits
+
+
+def _matcher(*patterns: str) -> Callable[[str], bool]:
+    """A pattern matches any run of whole parts of a path, in either case."""
+    globs = (fnmatch.translate(f"*/{nfc(each).removeprefix('./').strip('/')}/*") for each in patterns)
+    matches = re.compile("|".join(globs), re.IGNORECASE).match
+    return lambda name: bool(matches(f"/{nfc(name)}/"))
+
+
+def unmatched(names: list[str], settings: DataSettings) -> list[tuple[str, str]]:
+    """The patterns that match none of the names, each with its setting."""
+    given = ((key, each) for key, patterns in settings.patterns.items() for each in patterns)
+    return [(key, each) for key, each in given if not any(map(_matcher(each), names))]
+
+
+def by_patterns(names: list[str], settings: DataSettings) -> list[str]:
+    for key, patterns in settings.patterns.items():
+        matches = _matcher(*patterns)
+        if not (names := [name for name in names if matches(name) == (key == "include")]):
+            raise UserError(f"{key} = {list(patterns)} leaves no images. Change the pattern.")
+    return names
+
+
+def by_split(names: list[str], splits: list[str], settings: DataSettings) -> list[str]:
+    """The names in the chosen split, of data that is divided. `holdout` divides the rest later."""
+    found = sorted(set(splits) - {"other"})
+    if settings.split == "all" or (not found and settings.split == "train"):
+        return names
+    if settings.split in found:
+        return [name for name, split in zip(names, splits, strict=True) if split == settings.split]
+    if found or settings.split == "val" or not settings.holdout:
+        cure = f"Choose from {listed([*found, 'all'])}." if found else "Set holdout to make a test split."
+        raise UserError(f"split = {settings.split!r}, but the data has no such split. {cure}")
+    return names
+
+
+def by_class(names: list[str], labels: list[str], settings: DataSettings) -> tuple[list[str], list[str]]:
+    if not settings.classes:
+        return names, labels
+    wanted, present = set(map(class_name, settings.classes)), sorted(set(labels) - {""})
+    for name in sorted(wanted.difference(present)):
+        near = difflib.get_close_matches(name, present, 1)
+        cure = (
+            f"Did you mean {near[0]!r}?" if near else f"It has: {listed(map(repr, present)) or 'no classes'}."
+        )
+        raise UserError(f"classes names {name!r}, which the data lacks. {cure}")
+    rows = [i for i, label in enumerate(labels) if label in wanted]
+    return [names[i] for i in rows], [labels[i] for i in rows]
+
+
+def class_notes(labels: Iterable[str], folders: Iterable[str]) -> list[str]:
+    """What is odd about the classes. `folders` are the classes that the data's folders promise."""
+    counts = Counter(labels)
+    loose, notes = counts.pop("", 0), []
+    if empty := sorted(set(folders) - set(counts) - {""}):
+        notes.append(f"Folders with no image in use are not classes: {listed(empty)}")
+    if counts:
+        (large, most), (small, least) = counts.most_common()[0], counts.most_common()[-1]
+        if most >= 10 * least:
+            notes.append(f"Classes are very unequal: {large} has {most:,} images, {small} has {least:,}")
+        if loose:
+            notes.append(f"Images in no class folder or row of labels are used with no class: {loose:,}")
+    return notes

@@ -1,0 +1,96 @@
+"""A trained classifier, from a run or an ONNX file, behind one torch-free interface."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from ganforge.base.errors import UserError
+from ganforge.base.pixels import as_array
+from ganforge.data.images.decode import MODES, Look, decode
+
+if TYPE_CHECKING:  # the data layer is imported only to read files: every `sample` would wait for it
+    from ganforge.data.sources import Source
+
+BATCH_PIXELS = 256 * 32 * 32
+
+
+class Verdict(NamedTuple):
+    path: Path
+    label: str
+    confidence: float
+
+    def cells(self) -> tuple[str, str, str]:
+        """As text that a spreadsheet will not run. The path still names the file."""
+        path, label = str(self.path), self.label
+        return "./" * _runs(path) + path, "'" * _runs(label) + label, f"{self.confidence:.4f}"
+
+
+def _runs(text: str) -> bool:
+    return bool(re.match(r"\s*[=+\-@]|[\t\r]", text)) and not re.fullmatch(r"[+-]\d+(\.\d+)?", text)
+
+
+@dataclass(frozen=True)
+class Classifier:
+    forward: Callable[[np.ndarray], np.ndarray]  # uint8 [N, H, W, channels] at `size` -> [N, len(classes)]
+    size: tuple[int, int]  # width, height
+    channels: int
+    classes: tuple[str, ...]
+    step: int
+    backend: str
+    fitting: dict[str, Any]  # the data settings that shaped its training images
+
+    @property
+    def look(self) -> Look:
+        keys = "fit", "resample", "background", "white_level"
+        return Look(self.size, self.channels, *(self.fitting[key] for key in keys))
+
+    def classify(self, images: np.ndarray) -> np.ndarray:
+        """uint8 [N, H, W] or [N, H, W, C], fitted as in training, to probabilities: [N, len(classes)]."""
+        images = as_array(images, "images")
+        if images.ndim == 3:
+            if images.shape[2] in MODES and (*images.shape[1:], 1) != self.look.shape:
+                raise UserError(
+                    f"{images.shape} looks like one image, [H, W, C]; give a batch, such as image[None]"
+                )
+            images = images[..., None]
+        if images.dtype != np.uint8 or images.ndim != 4 or images.shape[3] not in MODES or not images.size:
+            raise UserError(
+                f"expected uint8 images, [N, H, W] or [N, H, W, C], not {images.dtype} {images.shape}"
+            )
+        if images.shape[1:] != self.look.shape or not self.look.plain:
+            images = np.array([decode(image, self.look)[0] for image in images])
+        return self.fitted(images)
+
+    def fitted(self, pictures: np.ndarray) -> np.ndarray:
+        """`classify`, for pictures that are already as training saw its own."""
+        length = max(1, BATCH_PIXELS // (self.size[0] * self.size[1]))
+        parts = (pictures[first : first + length] for first in range(0, len(pictures), length))
+        return np.concatenate([self.forward(np.ascontiguousarray(part)) for part in parts])
+
+    def of_source(self, source: "Source") -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """Each usable image's place in `source`, picture and probabilities. The rest join its `skipped`."""
+        from ganforge.data.loaders.decoding import decode_all
+
+        first = 0
+        for chunk in decode_all(source, self.look, int(np.prod(self.look.shape)), workers=0):
+            source.skipped |= chunk.skipped
+            places = [first + number for number, row in enumerate(chunk.rows) if row[1]]
+            pictures = np.frombuffer(chunk.pixels, np.uint8).reshape(-1, *self.look.shape)
+            yield from zip(places, pictures, self.fitted(pictures) if places else (), strict=True)
+            first += len(chunk.rows)
+
+    def of_files(self, paths: list[Path]) -> Iterator[Verdict]:
+        """Files that cannot be used are named after the last verdict."""
+        from ganforge.data.sources import Source, inputs
+
+        skipped: dict[Path, str] = {}
+        files, done = list(inputs.found(paths, skipped)), 0
+        source = Source("the inputs", list(map(str, files)), [], lambda name: inputs.read(Path(name)))
+        for place, _, probabilities in self.of_source(source) if files else ():
+            done += 1
+            yield Verdict(files[place], self.classes[probabilities.argmax()], float(probabilities.max()))
+        inputs.report(paths, done, skipped | {Path(name): why for name, why in source.skipped.items()})

@@ -1,0 +1,57 @@
+"""A trained colouriser or translator, from a run or an ONNX file, behind one torch-free interface."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ganforge.base.errors import UserError
+from ganforge.base.pixels import LUMA, as_array, as_image, pixels_of
+from ganforge.data.images.decode import MODES, Look, viewed
+
+NATIVE_PIXELS = 50_000_000  # for a model trained on patches, whose network runs on every pixel
+
+
+@dataclass(frozen=True)
+class Translator:
+    forward: Callable[[np.ndarray], np.ndarray]  # uint8 [N, H, W, input_channels] -> [N, H, W, channels]
+    task: str
+    input_channels: int
+    channels: int
+    step: int
+    backend: str
+    fitting: dict[str, Any]  # the data settings that shaped its training images
+    size: tuple[int, int]  # of those: width, height
+    mean: tuple[float, ...]  # of their targets' channels
+    identity: str
+
+    def translate(self, image: np.ndarray) -> np.ndarray:
+        """uint8 [H, W] or [H, W, C] of any size, to [H, W, channels]."""
+        image = np.atleast_3d(as_array(image, "images"))
+        if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] not in MODES or not image.size:
+            raise UserError(f"expected a uint8 image, [H, W] or [H, W, C], not {image.dtype} {image.shape}")
+        if self.fitting["fit"] == "patch" and image.shape[0] * image.shape[1] > NATIVE_PIXELS:
+            raise UserError(f"over the limit of {NATIVE_PIXELS:,} pixels for a model trained on patches")
+        if image.shape[2] != self.input_channels:
+            image = pixels_of(viewed(image, self.look(self.input_channels), False)[0])
+        return self.forward(np.ascontiguousarray(image)[None])[0]
+
+    def look(self, channels: int) -> Look:
+        """Under which an image is read as in training, but keeps its size."""
+        return Look(
+            (1, 1), channels, "patch", "smooth", self.fitting["background"], self.fitting["white_level"]
+        )
+
+
+def untrained(inputs: np.ndarray, mean: tuple[float, ...], task: str) -> dict[str, np.ndarray]:
+    """What can be made of uint8 [..., H, W, C] with no network. A model should beat both."""
+    levels = np.array(mean, np.float32)
+    if task == "colorize":
+        tinted = (
+            (inputs + (levels - levels @ np.array(LUMA, np.float32))).round().clip(0, 255).astype(np.uint8)
+        )
+        return {"grey": inputs.repeat(3, -1), "tint": tinted}
+    shape = (*inputs.shape[:-1], len(mean))
+    same = np.array(as_image(inputs.reshape(-1, *inputs.shape[-2:])).convert(MODES[len(mean)])).reshape(shape)
+    return {"input": same, "mean": np.broadcast_to(levels.round().astype(np.uint8), shape).copy()}

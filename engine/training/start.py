@@ -1,0 +1,263 @@
+"""`train` and `resume`: what rank 0 decides, from settings, data and a run folder."""
+
+import os
+import time
+import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ganforge.base.errors import UserError
+from ganforge.base.files import unused
+from ganforge.base.pixels import as_array
+from ganforge.base.terminal import say
+from ganforge.config import recipe as recipe_files
+from ganforge.config import rules
+from ganforge.config.settings import FILES, PLAN, RESUMABLE, Config
+from ganforge.runs.checkpoint import Header
+from ganforge.runs.folder import Run
+from ganforge.training.transfer import Parent
+
+if TYPE_CHECKING:
+    import torch
+    from torch import nn
+
+    from ganforge.data.loaders.dataset import Dataset
+    from ganforge.data.sources import Data
+    from ganforge.runtime.ranks import Ranks
+
+DEFAULT_RECIPE = "dcgan"
+RESOLVED = ("size", "channels", "input_channels", "background", "input_half")  # by opening the data
+LEAST_SHARED = 0.1  # of a run's images; data with fewer of them is other data
+PRETRAINED = {"aid": "d.buffer.aid.", "encoder": "{net}.buffer.encoder."}  # setting: its place in the state
+
+
+def train(
+    data: Any, out: str | Path | None = None, *, recipe: str | Path = DEFAULT_RECIPE,
+    from_run: str | Path | None = None, device: str | None = None, gpus: int | None = None,
+    generator: "nn.Module | None" = None, discriminator: "nn.Module | None" = None, **settings: Any,
+) -> Path:  # fmt: skip
+    """Train on a folder, a named set or an array of images, and return the new run folder.
+
+    Any setting may be given as a keyword: `train("photos", size=32, minutes=5)`.
+    `from_run` is a run whose best weights this one starts from. `gpus` of this machine share each batch.
+    A `generator` and a `discriminator` of your own replace the recipe's, and end with the trained weights.
+    """
+    zero = time.monotonic()
+    configs = {
+        kind: config.updated(_located({key: getattr(config, key) for key in FILES})).updated(
+            _located(settings)
+        )
+        for kind, config in recipe_files.read(recipe).items()
+    }
+    for each in configs.values():
+        rules.check(each)
+    from ganforge.training import rank as jobs
+
+    with _ranks(gpus, device, generator) as ranks:
+        if ranks.rank:
+            return jobs.follow(ranks, readable(data), generator, discriminator)
+        source, parent = source_of(data), Parent(from_run) if from_run else None
+        run = Run(out or unused(Path("runs"), f"{Path(source or 'arrays').stem}-{Path(recipe).stem}"))
+        with run.created():
+            config = configs[kind := device_of(device).type]
+            if recipe in recipe_files.built_in():  # its batches are those of one device
+                unset = (key for key in config.batch_keys() if settings.get(key) is None)
+                config = config.updated({key: ranks.size * getattr(config, key) for key in unset})
+            if parent:
+                rules.check(config := parent.networks(config, settings))
+                step = parent.header.step
+                say(f"Starting from the networks and weights of {parent.run.path}, step {step:,}")
+            own = jobs.own_networks(generator, discriminator, config, settings, new=not parent)
+            config = own.config if own else config
+            config, given = (config, {}) if parent else _pretrained(config, settings)
+            for line in rules.idle(config, settings):
+                say(line)
+            with jobs.led(job := jobs.Job(run.path, readable(data), config, kind, given), ranks) as dataset:
+                header = _first_header(config, str(recipe), source, dataset, device == "cpu", ranks.size)
+                learner, header = jobs.learner_for(job, header, dataset, ranks, own, zero)
+                if parent:
+                    learner.check(parent.state)
+                    learner.load(parent.weights(learner.state(), header.classes))
+                jobs.lead(run, header, learner, dataset, zero)
+    return run.path
+
+
+def resume(
+    run: str | Path, *, data: Any = None, device: str | None = None, gpus: int | None = None,
+    generator: "nn.Module | None" = None, discriminator: "nn.Module | None" = None, **settings: Any,
+) -> Path:  # fmt: skip
+    """Continue a run exactly. `steps` and `epochs` are its new total; `minutes` are extra time.
+
+    Arrays of images and networks of your own are not stored, so give them again.
+    """
+    began, folder = time.monotonic(), Run(run)
+    from ganforge.training import rank as jobs
+
+    if not device and folder.saved() and folder.load("last", None)[0].cpu_only:
+        device = "cpu"
+    with _ranks(gpus, device, generator) as ranks:
+        if ranks.rank:
+            return jobs.follow(ranks, None if data is None else readable(data), generator, discriminator)
+        folder.step_of("last")  # a lock file is left only in what is known to be a run
+        with folder.locked():
+            header, state = folder.load()
+            config = (header := _with_settings(folder, header, settings)).config
+            if header.finished():
+                cure = "raise --steps or add --minutes"
+                say(f"{folder.path} has used its budget, at step {header.step:,}; {cure}")
+                if generator is None:  # a user's own modules still take the trained weights
+                    return ranks.shared(folder.path)
+            if header.ranks != ranks.size:  # rank 0's share of the images is what its scores are taken on
+                say(f"The number of ranks was {header.ranks}, and is now {ranks.size}; the batch stays")
+                config = config.for_ranks(header.ranks, ranks.size)
+                header = replace(header, config=config, ranks=ranks.size, plan=None, lowest=None)
+            own = jobs.own_networks(
+                generator, discriminator, config, dict.fromkeys(RESOLVED, True), new=False
+            )
+            source = header.data if data is None else source_of(data)
+            header = replace(header, cpu_only=device == "cpu", data=source)
+            data = _stored_source(header) if data is None else readable(data)
+            with jobs.led(
+                job := jobs.Job(folder.path, data, config, device_of(device).type, held=header.held), ranks
+            ) as dataset:
+                header, zero = _on_data(folder, header, dataset), began - header.seconds
+                learner, header = jobs.learner_for(job, header, dataset, ranks, own, zero)
+                learner.check(state)
+                learner.load(state)
+                state.clear()  # it would otherwise stay in memory for the whole run
+                folder.rewind(header.step)
+                jobs.lead(folder, header, learner, dataset, zero)
+    return folder.path
+
+
+@contextmanager
+def _ranks(gpus: int | None, device: str | None, generator: object) -> Iterator["Ranks"]:
+    from ganforge.runtime.launch import ranks_for
+
+    if generator is not None and gpus not in (None, 1):
+        raise UserError(
+            "gpus= cannot hand your own networks to other processes; run the script with torchrun"
+        )
+    with ranks_for(gpus, device) as ranks:
+        yield ranks
+
+
+def _first_header(
+    config: Config, recipe: str, source: str | None, dataset: "Dataset", cpu_only: bool, ranks: int
+) -> Header:
+    config = replace(config, **{key: getattr(dataset, key) for key in RESOLVED})
+    if config.conditional == "auto":
+        config = replace(config, conditional=bool(dataset.classes))
+    header = Header(config, recipe, source, dataset.fingerprint, dataset.count, cpu_only, ranks=ranks)
+    header = replace(header, sample=dataset.sample())
+    return replace(header, classes=_classes(config, dataset), mean=dataset.mean() if config.paired else ())
+
+
+def _with_settings(run: Run, header: Header, settings: dict[str, Any]) -> Header:
+    """Those of its `config.toml`, and then these. A key that the file lacks keeps the run's own value."""
+    config = header.config
+    if run.config_file.exists():
+        stored, keys = (
+            recipe_files.read(run.config_file)["cpu"],
+            tomllib.loads(recipe_files.text_of(run.config_file)),
+        )
+        given = {key: getattr(stored, key) for key in (*keys, *keys.get("cpu", ())) if hasattr(stored, key)}
+        config = config.updated({k: v for k, v in given.items() if k not in RESOLVED or v != "auto"})
+    config = config.updated(_located(settings))
+    if settings.get("minutes") is not None:
+        config = replace(config, minutes=(config.minutes or 0) + header.seconds / 60)
+    changes = config.changes(header.config)
+    for key in changes.keys() - RESUMABLE:
+        raise UserError(
+            f"{key} cannot change under resume, by --set or in config.toml: this run has "
+            f"{key} = {getattr(header.config, key)}. Put that back, or train a new run"
+        )
+    return replace(header, config=config, plan=None if changes.keys() & PLAN else header.plan)
+
+
+def _on_data(run: Run, header: Header, dataset: "Dataset") -> Header:
+    """The header for the data as it is now. The models of the earlier data are never lost."""
+    changed = dataset.fingerprint != header.fingerprint
+    if changed and header.sample and dataset.share_of(header.sample) < LEAST_SHARED:
+        raise UserError(
+            f"these are not the images that {run.path} was trained on; give those with --data, or train a "
+            f"new run on these with --from {run.path}"
+        )
+    if odd := sorted({*header.classes} ^ {*_classes(header.config, dataset)}):
+        raise UserError(
+            f"the class {odd[0]!r} is in only one of the run and its data; put the data back, "
+            f"or train a new run with --from {run.path}"
+        )
+    if changed:
+        steps = sorted({header.step, run.step_of("best")})
+        say(f"Warning: the data changed ({header.count:,} images then, {dataset.count:,} now)")
+        say(f"The model from before is kept: --checkpoint {' or '.join(map(str, steps))}")
+        # Scores on other data do not compare.
+        header = replace(header, lowest=None, kept=tuple(sorted({*header.kept, *steps})))
+    return replace(header, fingerprint=dataset.fingerprint, count=dataset.count, sample=dataset.sample())
+
+
+def readable(data: Any) -> "Data":
+    return data if isinstance(data, str | os.PathLike) else as_array(data, "images")
+
+
+def source_of(data: Any) -> str | None:
+    """How to find `data` again from any working folder."""
+    if not isinstance(data, str | os.PathLike):
+        return None
+    path = os.path.expanduser(data)  # a run may be called demo
+    return os.path.realpath(path) if os.path.exists(path) and not Run(path).saved() else os.fspath(data)
+
+
+def _located(settings: dict[str, Any]) -> dict[str, Any]:
+    """With paths that hold from any working folder."""
+    given = (key for key in FILES if settings.get(key) is not None and len(str(settings[key])))
+    return settings | {key: source_of(settings[key]) or settings[key] for key in given}
+
+
+def _stored_source(header: Header) -> str:
+    if header.data is None or (os.path.isabs(header.data) and not os.path.exists(header.data)):
+        where = f"is no longer at {header.data}" if header.data else "was given as arrays"
+        raise UserError(f"the run's data {where}; give it with --data (`data=` in Python)")
+    return header.data
+
+
+def device_of(name: str | None) -> "torch.device":
+    from ganforge.runtime.plan import choose_device
+
+    return choose_device(name)
+
+
+def _pretrained(config: Config, asked: dict[str, Any]) -> "tuple[Config, dict[str, torch.Tensor]]":
+    """The pretrained part of a new run's state. A recipe trains without one that cannot be downloaded."""
+    from ganforge.nets.pretrained import pretrained
+
+    given: dict[str, torch.Tensor] = {}
+    net = "d" if config.task == "classify" else "g"
+    for key, place in PRETRAINED.items():
+        if (name := getattr(config, key)) != "none":
+            try:
+                given |= {
+                    place.format(net=net) + part: value for part, value in pretrained(key, name).items()
+                }
+            except UserError as error:
+                if key in asked or name != "resnet18":
+                    raise
+                say(f"Warning: training with {key}=none, which learns less from few images: {error}")
+                config = config.updated({key: "none"})
+    if config.aid != "none":
+        say(f"After {config.aid_after_images:,} images, D will also judge the features of {config.aid}")
+    return config, given
+
+
+def _classes(config: Config, dataset: "Dataset") -> tuple[str, ...]:
+    if config.conditional and (loose := dataset.count - sum(dataset.counts)):
+        raise UserError(
+            "a conditional run, or one started --from such a run, needs every image in a class folder, and "
+            f"{loose:,} of {dataset.count:,} are in none. Move them, or leave them out with "
+            "--set exclude=PATTERN, or train a new run with --set conditional=false"
+        )
+    return dataset.classes if config.conditional or config.task == "classify" else ()

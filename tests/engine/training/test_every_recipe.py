@@ -1,0 +1,92 @@
+"""Every recipe, from data to a resumed run and an ONNX file."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from PIL import Image
+
+import ganforge
+from ganforge import UserError
+from ganforge.config.settings import Config
+from ganforge.nets import aid
+from ganforge.nets.pretrained import pretrained
+from ganforge.runs.folder import Run
+
+NAMES = ["dcgan-5x5", "dcgan-3x3", "glyphs", "resnet-wgan", "defects"]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_it_resumes_exactly_and_exports_at_an_odd_size(name, classes, resnet, tiny, plain_onnx, tmp_path):
+    settings = tiny | {"recipe": name, "size": (27, 18), "batch": 5, "accumulate": 2}
+    settings |= {"aid": resnet[0], "aid_after_images": 20} if name == "defects" else {}
+    whole = ganforge.train(classes, tmp_path / "whole", steps=6, **settings)
+    broken = ganforge.resume(ganforge.train(classes, tmp_path / "broken", steps=3, **settings), steps=6)
+    torch.testing.assert_close(Run(broken).load()[1], Run(whole).load()[1], rtol=0, atol=0)
+    run, file = ganforge.load(whole), ganforge.load(plain_onnx(ganforge.export(whole)))
+    assert run.sample(3).shape == (3, 18, 27, 1 if name == "glyphs" else 3)
+    assert file.classes == (("a", "b") if name in ("glyphs", "defects") else ())
+    np.testing.assert_allclose(file.sample(3).astype(int), run.sample(3), atol=1)
+
+
+def test_defects_takes_patches_and_a_folder_with_no_classes(pictures, tiny, tmp_path):
+    run = ganforge.train(
+        pictures, tmp_path, recipe="defects", fit="patch", aid="none", steps=2, **tiny | {"size": 4}
+    )
+    assert ganforge.load(ganforge.resume(run, steps=3)).classes == ()
+
+
+def test_grids_come_by_steps_and_in_the_count_asked_for(pictures, tiny, tmp_path):
+    run = ganforge.train(pictures, tmp_path, recipe="dcgan-5x5", steps=8, grid_every_steps=3, **tiny)
+    assert {0, 3, 6, 8} <= Run(run).grids().keys()
+    assert Image.open(Run(run).grids()[6]).size == (5 * 10 - 2,) * 2
+
+
+def test_a_network_without_a_smooth_form_says_so(pictures, tmp_path):
+    with pytest.raises(UserError, match="set smooth=false"):
+        ganforge.train(pictures, tmp_path, network="resnet")
+
+
+def test_the_aid_computes_the_resnets_features(resnet):
+    folder, net = resnet
+    ours, x = aid.Aid(Config(d_norm="none"), 1), torch.rand(2, 3, 64, 64) * 2 - 1
+    missing = ours.load_state_dict(pretrained("aid", str(folder)), strict=False).missing_keys
+    assert all(name.startswith("heads") for name in missing)
+    mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+    y = F.conv2d((F.pad(x, [3] * 4) / 2 + 0.5 - mean) / deviation, net.conv1.weight, stride=2)  # on mid grey
+    y, expected = net.maxpool(net.bn1(y).relu()), []
+    for stage, head in zip((net.layer1, net.layer2, net.layer3), ours.heads, strict=True):
+        expected.append(head(y := stage(y)).flatten(2))
+    torch.testing.assert_close(ours(x), torch.cat(expected, 2), rtol=1e-3, atol=1e-4)
+
+
+def test_the_aid_joins_when_due_and_its_resnet_stays_and_carries_over(pictures, resnet, tiny, tmp_path):
+    folder = shutil.copytree(resnet[0], tmp_path / "resnet")
+    settings = tiny | {"recipe": "defects", "aid_after_images": 8, "checkpoint_every_steps": 1}
+    run = ganforge.train(pictures, tmp_path / "run", aid=folder, steps=2, keep_checkpoints=9, **settings)
+    given = {n: t for n, t in pretrained("aid", str(folder)).items() if not n.startswith("stages.3")}
+    shutil.rmtree(folder)  # only a new run needs it
+    ganforge.resume(run, steps=3)
+    child = ganforge.train(pictures, tmp_path / "child", from_run=run, steps=1, **settings)
+    first, before, after = (Run(run).load(step, "d.master.aid.")[1] for step in (0, 2, 3))
+    assert all(torch.equal(first[n], before[n]) for n in first)
+    assert not any(torch.equal(first[n], after[n]) for n in first if n.endswith("weight"))
+    for each in (run, child):
+        torch.testing.assert_close(Run(each).load("last", "d.buffer.aid.")[1], given, rtol=0, atol=0)
+
+
+def test_with_no_network_defects_trains_unaided_and_says_so(
+    pictures, small_dino, tiny, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_: open(tmp_path / "offline"))  # noqa: SIM115
+    run = ganforge.train(pictures, tmp_path / "run", recipe="defects", steps=1, **tiny)
+    assert Run(run).load()[0].config.aid == "none" and "training with aid=none" in capsys.readouterr().err
+    for name, message in (
+        ("resnet18", "cannot download"),
+        ("resnet", "aid must be"),
+        (small_dino, "not a ResNet"),
+    ):
+        with pytest.raises(UserError, match=message):
+            ganforge.train(pictures, tmp_path / "other", recipe="defects", aid=name, steps=1, **tiny)
