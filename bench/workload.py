@@ -11,7 +11,7 @@ from ganforge.data.loaders.resident import ResidentBatches
 from ganforge.kernels.blocks import Kernels
 from ganforge.runtime.ranks import ALONE, Ranks
 from ganforge.tasks.task import Task
-from ganforge.training.stepper import TASKS, Learner
+from ganforge.training.stepper import TASKS, Stepper
 
 CLASSES = 2
 
@@ -30,7 +30,7 @@ def of_recipe(name: str, kind: str = "cuda", /, **changes: Any) -> Config:
 def batches(settings: Config, device: str | torch.device) -> ResidentBatches:
     """Smooth blobs, not white noise, so that the discriminator has something to learn."""
     (width, height), rng = settings.size, torch.Generator().manual_seed(0)
-    depth = settings.channels + settings.input_channels * (settings.task == "translate")
+    depth = settings.channels + settings.input_channels * (settings.reads == "pairs")
     coarse = torch.rand(4 * settings.batch, depth, 6, 6, generator=rng)
     images = torch.nn.functional.interpolate(coarse, (height, width), mode="bilinear").mul(255).byte()
     images, labels = images.permute(0, 2, 3, 1).contiguous().to(device), torch.arange(len(images)) % CLASSES
@@ -38,14 +38,14 @@ def batches(settings: Config, device: str | torch.device) -> ResidentBatches:
 
 
 def counts(settings: Config) -> list[int]:
-    return [2] * CLASSES * bool(settings.conditional or settings.task == "classify")
+    return [2] * CLASSES * bool(settings.conditional or settings.reads == "labelled")
 
 
-def learner(settings: Config, data: ResidentBatches) -> Learner:
+def stepper(settings: Config, data: ResidentBatches) -> Stepper:
     """Returns one that is planned as `train` would plan it, from the recipe's own budget."""
     known, steps = counts(settings), settings.total_steps(len(data.images))
     seconds = None if settings.minutes is None else 60 * settings.minutes
-    return Learner(
+    return Stepper(
         settings, data, known, examples=data.images[: sum(known)], steps_left=steps, seconds_left=seconds,
         say=lambda _: None,
     )  # fmt: skip

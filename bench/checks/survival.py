@@ -20,8 +20,8 @@ import torch
 
 import ganforge
 from ganforge.runs.folder import Run
-from ganforge.training.recorder import Records
-from ganforge.training.stepper import Learner
+from ganforge.training.recorder import Recorder
+from ganforge.training.stepper import Stepper
 
 TINY: dict[str, Any] = {"size": 8, "width": 4, "latent": 8, "batch": 4, "device": "cpu", "threads": 1}
 RECIPES: dict[str, dict[str, Any]] = {
@@ -109,9 +109,9 @@ def long(steps: int, folder: Path, parts: int = 5) -> dict[str, list[float]]:
             nonlocal part
             began, result = time.process_time(), plain(self, *args, **kwargs)
             costs[name][part].append(
-                1000 * (time.process_time() - began) / (args[0] if owner is Learner else 1)
+                1000 * (time.process_time() - began) / (args[0] if owner is Stepper else 1)
             )
-            if owner is Learner:
+            if owner is Stepper:
                 costs["memory, MB"][part].append(process.memory_info().rss / 1e6)
                 part = min(parts * self.steps // steps, parts - 1)
             elif method == "page":
@@ -122,9 +122,9 @@ def long(steps: int, folder: Path, parts: int = 5) -> dict[str, list[float]]:
         return patch.object(owner, method, measured)
 
     with (
-        timed(Learner, "run", "step, ms"),
-        timed(Records, "log", "row, ms"),
-        timed(Records, "page", "report, ms"),
+        timed(Stepper, "run", "step, ms"),
+        timed(Recorder, "log", "row, ms"),
+        timed(Recorder, "page", "report, ms"),
     ):
         ganforge.train("demo", run.path, recipe="dcgan-2015", steps=steps, **TINY)
     return {

@@ -34,7 +34,7 @@ from ganforge.metrics.features import network
 from ganforge.nets.families import Generator
 from ganforge.runs.folder import Run
 from ganforge.runtime.plan import choose_device, hardware
-from ganforge.training.stepper import Learner
+from ganforge.training.stepper import Stepper
 
 SAVES = 50  # evenly over our run
 JUDGED = (1, 2, 3, 4, 8, 15, 25, 37)  # of those, and then `best`
@@ -112,19 +112,19 @@ class Race:
         plain = replace(config, precision="fp32", kernels="torch", compile=False, graph=False)
         with closing(open_dataset(self.options.data, self.config, device=self.device, say=say)) as data:
             learners = [
-                Learner(each, data.batches(config.batch, 0), seconds_left=600, say=say)
+                Stepper(each, data.batches(config.batch, 0), seconds_left=600, say=say)
                 for each in (plain, config)
             ]
             return statistics.median(_pace(learners[0]) / _pace(learners[1]) for _ in range(7))
 
 
-def _pace(learner: Learner) -> float:
-    learner.step()
-    learner.metrics()  # waits for the device
+def _pace(stepper: Stepper) -> float:
+    stepper.step()
+    stepper.metrics()  # waits for the device
     began = time.perf_counter()
     for _ in range(5):
-        learner.step()
-    learner.metrics()
+        stepper.step()
+    stepper.metrics()
     return time.perf_counter() - began
 
 

@@ -18,7 +18,7 @@ from ganforge.kernels.launch import Schedule, scheduled
 from ganforge.runtime.host import keep_freed_memory
 from ganforge.runtime.plan import DTYPES, native_precision
 from ganforge.training import stepper
-from ganforge.training.stepper import Learner
+from ganforge.training.stepper import Stepper
 
 
 class Entry(NamedTuple):
@@ -46,7 +46,7 @@ class _Worker:
         config, dtype = self.config, DTYPES[native_precision(self.device)]
         batches = workload.batches(config, self.device)
         begun, plan = self._wait(), None
-        self.trainer: Stock | StockTask | Learner
+        self.trainer: Stock | StockTask | Stepper
         if self.level:
             torch.backends.cudnn.benchmark = True
             if self.level.tuned:
@@ -54,7 +54,7 @@ class _Worker:
             trainer = Stock(self.level, config, batches, dtype) if self.by_hand else None
             self.trainer = trainer or StockTask(self.level, config, self.device, dtype)
         else:
-            self.trainer = workload.learner(config, batches)
+            self.trainer = workload.stepper(config, batches)
             plan = self.trainer.plan
         self.trainer.step()
         seconds = self._wait() - begun

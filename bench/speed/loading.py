@@ -32,7 +32,7 @@ from ganforge.base.limits import cpu_count
 from ganforge.config.data import DataSettings
 from ganforge.data.loaders.dataset import Dataset, has_dali, open_dataset
 from ganforge.runtime.plan import choose_device
-from ganforge.training.stepper import Learner
+from ganforge.training.stepper import Stepper
 
 Row = dict[str, Any]
 
@@ -156,17 +156,17 @@ def time_steps(folder: Path, device: torch.device, loader: str, settings: Row) -
         batches = dataset.batches(config.batch, 0)
         batches.prepare(0)
         alone, processor = per_step(batches.prepare, 32 if loader == "dali" else 1024)
-        learner, prepare = Learner(config, batches, steps_left=100, say=lambda _: None), batches.prepare
+        stepper, prepare = Stepper(config, batches, steps_left=100, say=lambda _: None), batches.prepare
         steps, times = (512 if cuda else 2), dict[bool, list[float]]({True: [], False: []})
-        per_step(lambda _: learner.step(), steps)
+        per_step(lambda _: stepper.step(), steps)
         for loading in [True, False, False, True] * 3:
             batches.prepare = prepare if loading else lambda step: None  # type: ignore[method-assign]
-            times[loading].append(per_step(lambda _: learner.step(), steps)[0])
+            times[loading].append(per_step(lambda _: stepper.step(), steps)[0])
     step = statistics.median(times[False])
     return {
         "step_ms": 1e3 * step,
         "loader_images_per_second": config.batch / alone,
-        "processor_percent": 100 * processor / (step * learner.plan.threads),
+        "processor_percent": 100 * processor / (step * stepper.plan.threads),
         "slowdown_percent": spread(
             [100 * (a / b - 1) for a, b in zip(times[True], times[False], strict=True)]
         ),

@@ -17,7 +17,7 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from ganforge.config import recipe
 from ganforge.data.loaders.dataset import open_dataset
 from ganforge.runtime.plan import choose_device
-from ganforge.training.stepper import Learner
+from ganforge.training.stepper import Stepper
 
 # GB 2312's first level: 3,755 characters, from B0 A1 to D7 F9.
 CODES = [bytes([row, cell]) for row in range(0xB0, 0xD8) for cell in range(0xA1, 0xFF)][:3755]
@@ -57,13 +57,13 @@ def main() -> None:
             data = stack.enter_context(
                 closing(open_dataset(options.folder, config, device=device, say=print))
             )
-            learners.append(Learner(config, data.batches(config.batch, 0), data.counts, say=print))
+            learners.append(Stepper(config, data.batches(config.batch, 0), data.counts, say=print))
 
-        def seconds(learner: Learner) -> float:
+        def seconds(stepper: Stepper) -> float:
             began = time.perf_counter()
             for _ in range(STEPS):
-                learner.step()
-            learner.metrics()
+                stepper.step()
+            stepper.metrics()
             return (time.perf_counter() - began) / STEPS
 
         times = torch.tensor([list(map(seconds, learners)) for _ in range(1 + ROUNDS)])[1:]

@@ -6,13 +6,13 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from bench import workload
-from ganforge.training.stepper import Learner
+from ganforge.training.stepper import Stepper
 
 
-def launches(learner: Learner) -> list[tuple[float, float, str]]:
+def launches(stepper: Stepper) -> list[tuple[float, float, str]]:
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         for _ in range(replays := 4):
-            learner.step()
+            stepper.step()
         torch.cuda.synchronize()
     on_gpu = (event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA)
     events = sorted((event.time_range.start, event.time_range.elapsed_us(), event.name) for event in on_gpu)
@@ -22,10 +22,10 @@ def launches(learner: Learner) -> list[tuple[float, float, str]]:
 
 def main() -> None:
     config = workload.config()
-    learner = workload.learner(config, workload.batches(config, "cuda"))
+    stepper = workload.stepper(config, workload.batches(config, "cuda"))
     for _ in range(50):
-        learner.step()
-    timeline = launches(learner)
+        stepper.step()
+    timeline = launches(stepper)
     print(f"{len(timeline)} launches\n")
     for name, group in itertools.groupby(sorted(timeline, key=lambda row: row[2]), lambda row: row[2]):
         lengths = [length for _, length, _ in group]

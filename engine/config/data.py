@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 from ganforge.base.errors import UserError
+from ganforge.config.tasks import TASKS, TaskSpec
 
 Say = Callable[[str], None]  # shows the user one line of plain text
 
@@ -62,8 +63,17 @@ class DataSettings:
     workers: int = 0  # decoding processes; 0: as many as the process may use
 
     @property
+    def task_spec(self) -> TaskSpec:
+        return TASKS[self.task]
+
+    @property
+    def reads(self) -> str:
+        return self.task_spec.reads
+
+    @property
     def paired(self) -> bool:
-        return self.task in PAIRED
+        """Whether the task makes an image of an image."""
+        return self.reads in ("colours", "pairs")
 
     @property
     def patterns(self) -> dict[str, tuple[str, ...]]:

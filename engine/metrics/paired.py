@@ -17,7 +17,7 @@ from ganforge.base.files import create
 from ganforge.base.pixels import as_image, pixels_of, png
 from ganforge.config.data import Say
 from ganforge.config.settings import Config
-from ganforge.data.images.decode import Look, Pair, decode, viewed
+from ganforge.data.images.decode import ImageSpec, Pair, decode, viewed
 from ganforge.data.loaders.decoding import probe
 from ganforge.data.sources import Data, Source
 from ganforge.data.sources.selection import lot
@@ -68,18 +68,18 @@ class PairEvaluation:
 
 
 def _pairs(
-    model: Translator, source: Source, look: Look, skipped: dict[str, str]
+    model: Translator, source: Source, spec: ImageSpec, skipped: dict[str, str]
 ) -> Iterator[tuple[np.ndarray, ...]]:
     """Whole inputs and targets, in a fixed, shuffled order."""
     for name in sorted(source.names, key=lambda name: lot(source.key(name))):
         try:
-            decode(raw := source.read(name), look, name in source.maybe_masks)  # skips what training would
+            decode(raw := source.read(name), spec, name in source.maybe_masks)  # skips what training would
             whole = raw.target if isinstance(raw, Pair) else raw
-            target = viewed(whole, model.look(model.channels), False)[0]
+            target = viewed(whole, model.spec(model.channels), False)[0]
             target.thumbnail((LONGEST, LONGEST))
             given = target.convert("L")
             if isinstance(raw, Pair):
-                given = viewed(raw.input, model.look(model.input_channels), False)[0].resize(target.size)
+                given = viewed(raw.input, model.spec(model.input_channels), False)[0].resize(target.size)
             yield pixels_of(given), pixels_of(target)
         except UserError as error:
             skipped[name] = str(error)

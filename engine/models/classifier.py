@@ -10,7 +10,7 @@ import numpy as np
 
 from ganforge.base.errors import UserError
 from ganforge.base.pixels import as_array
-from ganforge.data.images.decode import MODES, Look, decode
+from ganforge.data.images.decode import MODES, ImageSpec, decode
 
 if TYPE_CHECKING:  # the data layer is imported only to read files: every `sample` would wait for it
     from ganforge.data.sources import Source
@@ -44,15 +44,15 @@ class Classifier:
     fitting: dict[str, Any]  # the data settings that shaped its training images
 
     @property
-    def look(self) -> Look:
+    def spec(self) -> ImageSpec:
         keys = "fit", "resample", "background", "white_level"
-        return Look(self.size, self.channels, *(self.fitting[key] for key in keys))
+        return ImageSpec(self.size, self.channels, *(self.fitting[key] for key in keys))
 
     def classify(self, images: np.ndarray) -> np.ndarray:
         """uint8 [N, H, W] or [N, H, W, C], fitted as in training, to probabilities: [N, len(classes)]."""
         images = as_array(images, "images")
         if images.ndim == 3:
-            if images.shape[2] in MODES and (*images.shape[1:], 1) != self.look.shape:
+            if images.shape[2] in MODES and (*images.shape[1:], 1) != self.spec.shape:
                 raise UserError(
                     f"{images.shape} looks like one image, [H, W, C]; give a batch, such as image[None]"
                 )
@@ -61,8 +61,8 @@ class Classifier:
             raise UserError(
                 f"expected uint8 images, [N, H, W] or [N, H, W, C], not {images.dtype} {images.shape}"
             )
-        if images.shape[1:] != self.look.shape or not self.look.plain:
-            images = np.array([decode(image, self.look)[0] for image in images])
+        if images.shape[1:] != self.spec.shape or not self.spec.plain:
+            images = np.array([decode(image, self.spec)[0] for image in images])
         return self.fitted(images)
 
     def fitted(self, pictures: np.ndarray) -> np.ndarray:
@@ -76,10 +76,10 @@ class Classifier:
         from ganforge.data.loaders.decoding import decode_all
 
         first = 0
-        for chunk in decode_all(source, self.look, int(np.prod(self.look.shape)), workers=0):
+        for chunk in decode_all(source, self.spec, int(np.prod(self.spec.shape)), workers=0):
             source.skipped |= chunk.skipped
             places = [first + number for number, row in enumerate(chunk.rows) if row[1]]
-            pictures = np.frombuffer(chunk.pixels, np.uint8).reshape(-1, *self.look.shape)
+            pictures = np.frombuffer(chunk.pixels, np.uint8).reshape(-1, *self.spec.shape)
             yield from zip(places, pictures, self.fitted(pictures) if places else (), strict=True)
             first += len(chunk.rows)
 

@@ -86,7 +86,7 @@ def _input_columns(model: Translator, raw: bytes) -> slice:
     """A model that learned from side-by-side pairs takes the input half of a file that is such a pair."""
     if not (side := model.fitting.get("input_half")):
         return slice(None)
-    image = viewed(raw, model.look(3), False)[0]  # in grey, a colouriser's two halves are the same
+    image = viewed(raw, model.spec(3), False)[0]  # in grey, a colouriser's two halves are the same
     wide = image.width >= SIDE_BY_SIDE * image.height * min(model.size[0] / model.size[1], 1)
     if (half := image.width // 2) and wide and not continuous(image):
         return slice(half) if side == "left" else slice(-half, None)
@@ -99,10 +99,10 @@ def converted(model: Translator, raw: bytes, tiff: bool, mark: str) -> tuple[byt
     Raises `UserError` if the input is unusable.
     """
     alpha, colours = None, model.task == "colorize"
-    image = viewed(raw, model.look(model.input_channels), False)[0]
+    image = viewed(raw, model.spec(model.input_channels), False)[0]
     header, columns = open_image(raw), _input_columns(model, raw)
     if colours and header.has_transparency_data:
-        image = viewed(raw, model.look(4), False)[0]
+        image = viewed(raw, model.spec(4), False)[0]
         image, alpha = image.convert("L"), pixels_of(image.getchannel("A"))[:, columns]
     given = pixels_of(image)[:, columns]
     output = model.translate(given)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ganforge.base.errors import UserError
 from ganforge.base.pixels import LUMA, as_array, as_image, pixels_of
-from ganforge.data.images.decode import MODES, Look, viewed
+from ganforge.data.images.decode import MODES, ImageSpec, viewed
 
 NATIVE_PIXELS = 50_000_000  # for a model trained on patches, whose network runs on every pixel
 
@@ -34,12 +34,12 @@ class Translator:
         if self.fitting["fit"] == "patch" and image.shape[0] * image.shape[1] > NATIVE_PIXELS:
             raise UserError(f"over the limit of {NATIVE_PIXELS:,} pixels for a model trained on patches")
         if image.shape[2] != self.input_channels:
-            image = pixels_of(viewed(image, self.look(self.input_channels), False)[0])
+            image = pixels_of(viewed(image, self.spec(self.input_channels), False)[0])
         return self.forward(np.ascontiguousarray(image)[None])[0]
 
-    def look(self, channels: int) -> Look:
+    def spec(self, channels: int) -> ImageSpec:
         """Under which an image is read as in training, but keeps its size."""
-        return Look(
+        return ImageSpec(
             (1, 1), channels, "patch", "smooth", self.fitting["background"], self.fitting["white_level"]
         )
 

@@ -11,16 +11,16 @@ from torch import Tensor, nn
 
 from ganforge.config.settings import Config
 from ganforge.kernels import BlockChain, ConvBlock
-from ganforge.nets.parts import halved, halvings, initialised, judging
+from ganforge.nets.parts import d_block, halved, halvings, initialised
 from ganforge.nets.pretrained import STAGES, ResNet
 
 HEADS, HEAD = 3, 128  # how many, and their channels
 
 
 def _head(config: Config, channels: int, size: tuple[int, int], outputs: int) -> nn.Module:
-    blocks = [judging(config, HEAD if level else channels, HEAD, 4, 2, 1) for level in range(halvings(size))]
+    blocks = [d_block(config, HEAD if level else channels, HEAD, 4, 2, 1) for level in range(halvings(size))]
     left = (size[0] >> len(blocks), size[1] >> len(blocks))
-    blocks = blocks or [judging(config, channels, HEAD, 3, 1, 1)]
+    blocks = blocks or [d_block(config, channels, HEAD, 3, 1, 1)]
     return initialised(BlockChain(*blocks, ConvBlock(nn.Conv2d(HEAD, outputs, left))))
 
 

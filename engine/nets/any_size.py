@@ -73,7 +73,7 @@ class AnySize(nn.Module):
         ).float()
         small = _resized(levels, self._working(height, width)).clamp(0, 255) if scaled else levels
         drawn = self.generator(small := small / 127.5 - 1)
-        if self.config.task == "colorize":
+        if self.config.reads == "colours":
             planes = _coloured(levels, small, drawn)
         else:
             drawn = (drawn + 1) * 127.5

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ganforge.config.settings import Config
 from ganforge.kernels import BlockChain, ConvBlock, ConvTransposeBNReLU
 from ganforge.nets.dcgan import Project
-from ganforge.nets.parts import SLOPE, Stack, halved, halvings, initialised, judging, widths
+from ganforge.nets.parts import SLOPE, Stack, d_block, halved, halvings, initialised, widths
 from ganforge.nets.pretrained import STAGES, ResNet
 
 
@@ -37,20 +37,20 @@ def _levels(config: Config) -> list[int]:
 
 def _pooled(config: Config) -> list[ConvBlock]:
     sizes = pairwise([config.channels, *_levels(config)])
-    block = partial(judging, config, slope=0 if config.network == "semi-relu" else SLOPE)
+    block = partial(d_block, config, slope=0 if config.network == "semi-relu" else SLOPE)
     return [each for a, b in sizes for each in (block(a, b, 4, 2, 1), block(b, b, 3, 1, 1))]
 
 
 def _pretrained(config: Config) -> list[ConvBlock]:
-    return [judging(config, STAGES[-1], 8 * config.width, 1, 1, 0)]
+    return [d_block(config, STAGES[-1], 8 * config.width, 1, 1, 0)]
 
 
 def _published(config: Config) -> list[ConvBlock]:
     """Seven convolutions and the first dense layer, up to 127 px. Larger images take two more a halving."""
     sizes = widths(config, 3, min(max(3, halvings(config.size) - 1), min(config.size).bit_length() - 1))
-    blocks = [judging(config, config.channels, sizes[0], 3, 1, 1, first=True)]
+    blocks = [d_block(config, config.channels, sizes[0], 3, 1, 1, first=True)]
     for a, b in pairwise([sizes[0], *sizes]):
-        blocks += [judging(config, a, b, 4, 2, 1), judging(config, b, b, 3, 1, 1)]
+        blocks += [d_block(config, a, b, 4, 2, 1), d_block(config, b, b, 3, 1, 1)]
     dense = nn.Conv2d(sizes[-1], 8 * config.width, halved(config, len(sizes)))
     return [*blocks, ConvBlock(dense, nn.LeakyReLU(SLOPE, True))]
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from ganforge.config.settings import Config
 from ganforge.kernels import BlockChain, ConvBlock, ConvTransposeBNReLU
 from ganforge.nets.layers import Smooth
-from ganforge.nets.parts import Stack, halved, initialised, judging, widths
+from ganforge.nets.parts import Stack, d_block, halved, initialised, widths
 
 
 def generator(config: Config, inputs: int) -> nn.Module:
@@ -33,10 +33,10 @@ def _discriminator(
     """
     left = halved(config, len(sizes) - stem, up=k % 2 == 1)
     return BlockChain(
-        judging(
+        d_block(
             config, config.channels, sizes[0], k, 1 if stem else 2, (k - 1) // 2, first=True, plain=plain
         ),
-        *(judging(config, a, b, k, 2, (k - 1) // 2) for a, b in pairwise(sizes)),
+        *(d_block(config, a, b, k, 2, (k - 1) // 2) for a, b in pairwise(sizes)),
         ConvBlock(nn.Conv2d(sizes[-1], outputs, left, bias=not plain)),
     )
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ganforge.config.settings import Config
 from ganforge.kernels import BlockChain, ConvBlock
-from ganforge.nets.parts import SLOPE, Stack, halved, halvings, initialised, judging, padded
+from ganforge.nets.parts import SLOPE, Stack, d_block, halved, halvings, initialised, padded
 
 
 def _block(conv: nn.Conv2d | nn.ConvTranspose2d, slope: float = 0.1) -> ConvBlock:
@@ -54,9 +54,9 @@ def discriminator(config: Config, outputs: int) -> nn.Module:
     """Small images get fewer than its five halvings. The dense layers keep PyTorch's initial weights."""
     n = config.width
     sizes = [n * 2**level for level in range(min(5, halvings(config.size) + 1))]
-    blocks = [judging(config, config.channels, n, 4, 2, 1, first=True, plain=True)]
+    blocks = [d_block(config, config.channels, n, 4, 2, 1, first=True, plain=True)]
     for a, b in pairwise(sizes):
-        blocks += [judging(config, a, b, 4, 2, 1), *([judging(config, b, b, 1, 1, 0)] if a == n else [])]
+        blocks += [d_block(config, a, b, 4, 2, 1), *([d_block(config, b, b, 1, 1, 0)] if a == n else [])]
     dense = (nn.Conv2d(sizes[-1], 16 * n, halved(config, len(sizes))), nn.Conv2d(16 * n, 4 * n, 1))
     chain = BlockChain(
         *map(initialised, blocks),

@@ -33,7 +33,7 @@ def halved(config: Config, times: int, up: bool = False) -> tuple[int, int]:
     return height, width
 
 
-def judging(
+def d_block(
     config: Config,
     a: int,
     b: int,

@@ -11,7 +11,7 @@ from torch import nn
 from ganforge.config.settings import Config
 from ganforge.kernels import BlockChain, ConvBlock, ConvTransposeBNReLU
 from ganforge.nets.layers import Smooth
-from ganforge.nets.parts import SLOPE, Residual, Stack, halved, initialised, judging, widths
+from ganforge.nets.parts import SLOPE, Residual, Stack, d_block, halved, initialised, widths
 
 
 def _doubling(a: int, b: int) -> Residual:
@@ -23,8 +23,8 @@ def _doubling(a: int, b: int) -> Residual:
 
 
 def _halving(config: Config, a: int, b: int) -> Residual:
-    second = Smooth(4).fit(judging(config, a, b, 4, 2, 1, linear=True))  # k3, then the mean of 2x2
-    main = BlockChain(judging(config, a, a, 3, 1, 1), second)
+    second = Smooth(4).fit(d_block(config, a, b, 4, 2, 1, linear=True))  # k3, then the mean of 2x2
+    main = BlockChain(d_block(config, a, a, 3, 1, 1), second)
     return Residual(main, ConvBlock(nn.Conv2d(a, b, 2, 2, bias=False)), SLOPE)
 
 
@@ -41,7 +41,7 @@ def generator(config: Config, inputs: int) -> nn.Module:
 def discriminator(config: Config, outputs: int) -> nn.Module:
     sizes = widths(config)
     blocks = Stack(
-        judging(config, config.channels, sizes[0], 4, 2, 1, first=True),
+        d_block(config, config.channels, sizes[0], 4, 2, 1, first=True),
         *(_halving(config, a, b) for a, b in pairwise(sizes)),
         ConvBlock(nn.Conv2d(sizes[-1], outputs, halved(config, len(sizes)))),
     )

@@ -9,7 +9,7 @@ from ganforge.config.settings import Config
 from ganforge.kernels import BlockChain, ConvBlock, ConvBNLeakyReLU, ConvTransposeBNReLU
 from ganforge.nets.colour import chroma
 from ganforge.nets.layers import Smooth
-from ganforge.nets.parts import SLOPE, initialised, judging, padded, widths
+from ganforge.nets.parts import SLOPE, d_block, initialised, padded, widths
 from ganforge.nets.pretrained import STAGES, ResNet
 
 PATCH_HALVINGS = 3  # with the two k3 convolutions after them, a score sees 54 pixels across
@@ -36,7 +36,7 @@ class UNet(nn.Module):
         own, self.dropout, self.colours = (
             config.encoder == "none",
             config.g_dropout,
-            config.task == "colorize",
+            config.reads == "colours",
         )
         sizes = widths(config) if own else widths(config, 1 + len(STAGES), 1 + len(STAGES))
         self.skips = sizes if own else [STAGES[0], *STAGES]
@@ -70,9 +70,9 @@ class UNet(nn.Module):
 def discriminator(config: Config, outputs: int) -> nn.Module:
     sizes = widths(config, most=PATCH_HALVINGS)
     blocks = BlockChain(
-        judging(config, config.judged_channels(), sizes[0], 4, 2, 1, first=True),
-        *(judging(config, a, b, 4, 2, 1) for a, b in pairwise(sizes)),
-        judging(config, sizes[-1], 2 * sizes[-1], 3, 1, 1),
+        d_block(config, config.judged_channels(), sizes[0], 4, 2, 1, first=True),
+        *(d_block(config, a, b, 4, 2, 1) for a, b in pairwise(sizes)),
+        d_block(config, sizes[-1], 2 * sizes[-1], 3, 1, 1),
         ConvBlock(nn.Conv2d(2 * sizes[-1], outputs, 3, 1, 1)),
     )
     return initialised(blocks)

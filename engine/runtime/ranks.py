@@ -85,7 +85,7 @@ class Ranks:
     def mean(self, tensor: Tensor) -> Tensor:
         return averaged([tensor], [tensor])[0] if self.joined else tensor
 
-    def exchange(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         """Every rank's value."""
         values = [value] * self.size
         if self.joined:
@@ -94,7 +94,7 @@ class Ranks:
         self._silent_seconds = 0
         return values
 
-    def shared(self, value: T) -> T:
+    def broadcast(self, value: T) -> T:
         """Rank 0's value."""
         values = [value]
         if self.joined:
@@ -104,7 +104,7 @@ class Ranks:
 
     def order(self, steps: int, stop: list[int]) -> int:
         """How many steps rank 0 wants next. A stop signal that any rank has caught joins every `stop`."""
-        said = self.exchange((steps, stop[:1]))
+        said = self.all_gather((steps, stop[:1]))
         stop += [number for _, caught in said for number in caught][: not stop]
         return said[0][0]
 

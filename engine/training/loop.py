@@ -17,8 +17,8 @@ from ganforge.base.terminal import clock, say
 from ganforge.base.torchrun import torchrun_place
 from ganforge.runs.checkpoint import Header
 from ganforge.runs.folder import Run
-from ganforge.training.recorder import Diverged, Records
-from ganforge.training.stepper import Learner
+from ganforge.training.recorder import Diverged, Recorder
+from ganforge.training.stepper import Stepper
 
 BURST_SECONDS = 0.25  # of steps queued between two waits for the device
 ROW_SECONDS = 1
@@ -28,58 +28,58 @@ PAGE_SECONDS, PAGE_SHARE = 10, 0.005
 REVIEW_GROWTH = 0.05  # of the run so far: a long run changes slowly, and would fill `samples/`
 
 
-class Trainer:
+class Loop:
     def __init__(
-        self, run: Run, header: Header, learner: Learner, zero: float, held: Sequence[np.ndarray] = ()
+        self, run: Run, header: Header, stepper: Stepper, start_time: float, held: Sequence[np.ndarray] = ()
     ) -> None:
         """`zero` is the `time.monotonic()` at which the run would have begun, had it never stopped.
 
         `held` are the pictures that a paired task is scored on.
         """
         self.held = held
-        self.run, self.header, self.learner, self.zero = run, header, learner, zero
+        self.run, self.header, self.stepper, self.start_time = run, header, stepper, start_time
         self.metrics: dict[str, float] = {}
         self.row_due = self.page_due = 0.0
         self.saved_at = self.now()
 
     def now(self) -> float:
-        return time.monotonic() - self.zero
+        return time.monotonic() - self.start_time
 
     def train(self) -> None:
         """Train to the end of the budget or to a stop signal, and save."""
-        records = Records(self.run, self.learner, self.header, self.now, self.held)
-        with signals.deferred() as stop, closing(records):
+        recorder = Recorder(self.run, self.stepper, self.header, self.now, self.held)
+        with signals.deferred() as stop, closing(recorder):
             try:
                 try:
-                    records.begin(self.header)
+                    recorder.begin(self.header)
                     with terminal.bar() as show:
-                        self.loop(records, stop, show)
+                        self.loop(recorder, stop, show)
                 except Diverged as what:
                     cure = "Train again with a lower lr_g and lr_d, or resume with --set precision=fp32."
                     fault = (
                         f"the {what} are not finite at step {self.header.step:,}. {self.run.kept()} {cure}"
                     )
-                    records.page(self.header, "Stopped", f"Training diverged: {fault}")
+                    recorder.page(self.header, "Stopped", f"Training diverged: {fault}")
                     raise UserError(f"training diverged: {fault}") from None
                 verb = "Stopped" if stop else "Finished"
-                records.page(self.header, verb)
-                self.learner.ranks.exchange(None)  # the others may go
+                recorder.page(self.header, verb)
+                self.stepper.ranks.all_gather(None)  # the others may go
             except OSError as error:
                 raise UserError(f"training in {self.run.path} stopped: {error}. {self.run.kept()}") from None
-            step, best = self.header.step, records.best
+            step, best = self.header.step, recorder.best
             say(f"{verb} at step {step:,} after {clock(self.now())}; the best is step {best:,}")
             say(f"Saved in {self.run.path}; see {self.run.report_file}")
             if stop:
-                size = self.learner.ranks.size
+                size = self.stepper.ranks.size
                 flag = f" --gpus {size}" * (size > 1 and not torchrun_place())
                 say(f"Next: ganforge resume {shlex.quote(str(self.run.path))}{flag}")
 
-    def loop(self, records: Records, stop: list[int], show: Callable[[float, str], None]) -> None:
+    def loop(self, recorder: Recorder, stop: list[int], show: Callable[[float, str], None]) -> None:
         config = self.header.config
         every, grids = config.checkpoint_every_steps, config.grid_every_steps
         bursts: deque[tuple[int, float]] = deque(maxlen=20)  # the steps and seconds of the latest
         burst, done = 1, self.header.finished()
-        review_due = self.now() + max(REVIEW_SECONDS, records.cost / REVIEW_SHARE)
+        review_due = self.now() + max(REVIEW_SECONDS, recorder.cost / REVIEW_SHARE)
         if done:
             self.dismiss(stop)
         while not done:
@@ -96,27 +96,27 @@ class Trainer:
             due = step % every == 0 if every else now - self.saved_at >= 60 * config.checkpoint_every_minutes
             if done or due or now >= review_due:
                 hashes = self.dismiss(stop) if done else {}
-                records.review(self.header, self.metrics | hashes, save=done or due, last=done)
+                recorder.review(self.header, self.metrics | hashes, save=done or due, last=done)
                 self.saved_at = self.now() if due else self.saved_at
                 review_due = self.now() + max(
-                    REVIEW_SECONDS, records.cost / REVIEW_SHARE, now * REVIEW_GROWTH
+                    REVIEW_SECONDS, recorder.cost / REVIEW_SHARE, now * REVIEW_GROWTH
                 )
             else:
                 if grids and step % grids == 0:
-                    records.draw(self.header)
+                    recorder.draw(self.header)
                 if now >= self.row_due:
-                    records.log(self.header, self.metrics)
+                    recorder.log(self.header, self.metrics)
                     self.row_due = now + max(ROW_SECONDS, now / 1000)  # long runs write more sparsely
             if not done and (began := self.now()) >= self.page_due:
-                records.page(self.header, "Training")
+                recorder.page(self.header, "Training")
                 self.page_due = self.now() + max(PAGE_SECONDS, (self.now() - began) / PAGE_SHARE)
 
     def advance(self, steps: int, stop: list[int]) -> float:
         """Run `steps` steps, wait for them once, and return the seconds that they took."""
         began = time.perf_counter()
-        self.metrics = self.learner.run(self.learner.ranks.order(steps, stop))
+        self.metrics = self.stepper.run(self.stepper.ranks.order(steps, stop))
         seconds = time.perf_counter() - began
-        self.header = replace(self.header, step=self.learner.steps, seconds=self.now())
+        self.header = replace(self.header, step=self.stepper.steps, seconds=self.now())
         if not all(map(math.isfinite, self.metrics.values())):
             raise Diverged("losses")
         self.metrics["images_per_second"] = round(steps * self.header.config.batch / seconds, 1)
@@ -124,9 +124,9 @@ class Trainer:
 
     def dismiss(self, stop: list[int]) -> dict[str, Any]:
         """Tells the other ranks that no step follows. Returns what that adds to the last row."""
-        ranks = self.learner.ranks
+        ranks = self.stepper.ranks
         ranks.order(0, stop)
-        return {"weight_hashes": self.learner.weight_hashes()} if ranks.joined else {}
+        return {"weight_hashes": self.stepper.weight_hashes()} if ranks.joined else {}
 
     def status(self, pace: float) -> tuple[float, str]:
         header, metrics = self.header, self.metrics

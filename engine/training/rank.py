@@ -23,8 +23,8 @@ from ganforge.runs.folder import Run
 from ganforge.runtime.host import out_of_memory
 from ganforge.runtime.plan import Plan, choose_device
 from ganforge.runtime.ranks import Ranks
-from ganforge.training.loop import Trainer
-from ganforge.training.stepper import Learner
+from ganforge.training.loop import Loop
+from ganforge.training.stepper import Stepper
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def led(job: Job, ranks: Ranks) -> Iterator[Dataset]:
     if config.tensorboard and not find_spec("tensorboard"):
         raise UserError("tensorboard=true needs TensorBoard: pip install tensorboard")
     own_arrays = torchrun_place() and not isinstance(job.data, str | os.PathLike)  # each rank has them
-    ranks.shared(replace(job, data=None) if own_arrays else job)
+    ranks.broadcast(replace(job, data=None) if own_arrays else job)
     with _opened(job, ranks) as dataset:
         yield dataset
 
@@ -70,7 +70,7 @@ def _opened(job: Job, ranks: Ranks) -> Iterator[Dataset]:
         config = replace(config, memory_gb=memory_budget(config, device) / 1e9 / ranks.local_size)
     try:
         if ranks.local_rank:  # each machine's first rank fills its cache
-            ranks.exchange(None)
+            ranks.all_gather(None)
         with closing(
             open_dataset(
                 job.data,
@@ -83,8 +83,8 @@ def _opened(job: Job, ranks: Ranks) -> Iterator[Dataset]:
             )
         ) as data:
             if not ranks.local_rank:
-                ranks.exchange(None)
-            found = ranks.exchange((data.fingerprint, data.count))
+                ranks.all_gather(None)
+            found = ranks.all_gather((data.fingerprint, data.count))
             if odd := [rank for rank, each in enumerate(found) if each != found[0]]:
                 raise UserError(
                     f"rank {odd[0]} has other images than rank 0; give each machine the same data"
@@ -100,11 +100,11 @@ def _opened(job: Job, ranks: Ranks) -> Iterator[Dataset]:
         raise UserError(f"out of memory on {device}. {cure[0].upper()}{cure[1:]}") from None
 
 
-def learner_for(
-    job: Job, header: Header, dataset: Dataset, ranks: Ranks, own: Own | None, zero: float
-) -> tuple[Learner, Header]:
+def stepper_for(
+    job: Job, header: Header, dataset: Dataset, ranks: Ranks, own: Own | None, start_time: float
+) -> tuple[Stepper, Header]:
     """And the header, with what was decided in making it. `zero` is as in `Trainer`."""
-    ranks.shared(now := replace(header, seconds=time.monotonic() - zero))
+    ranks.broadcast(now := replace(header, seconds=time.monotonic() - start_time))
     (steps_left, seconds_left), config = now.left(), header.config
     if seconds_left is not None and seconds_left <= 0 and not header.finished():
         ranks.say("Warning: start-up has used all the time given; add more with `ganforge resume --minutes`")
@@ -116,13 +116,13 @@ def learner_for(
         + f" over {ranks.size} ranks, each with its own BatchNorm statistics" * (ranks.size > 1)
         + f" in {passes} passes" * (passes > 1)
     )
-    learner, held = _learner(job, now, dataset, ranks, own)
-    return learner, replace(header, plan=learner.plan.to_json(), held=tuple(held))
+    stepper, held = _stepper(job, now, dataset, ranks, own)
+    return stepper, replace(header, plan=stepper.plan.to_json(), held=tuple(held))
 
 
-def _learner(
+def _stepper(
     job: Job, header: Header, dataset: Dataset, ranks: Ranks, own: Own | None
-) -> tuple[Learner, list[str]]:
+) -> tuple[Stepper, list[str]]:
     (steps_left, seconds_left), config = header.left(), header.config
     batches = dataset.batches(config.batch // ranks.size, config.seed, ranks.rank, ranks.size)
     stored = Plan.from_json(header.plan) if header.plan else None
@@ -131,38 +131,38 @@ def _learner(
         examples, counts, names = dataset.labelled(config.labels, config.seed, header.held)
         held = names if config.labels else []
         ranks.say(f"Labels: {len(names):,}, for {len(counts):,} classes. All images also count as unlabelled")
-    learner = Learner(
+    stepper = Stepper(
         config, batches, counts, stored=stored, steps_left=steps_left, seconds_left=seconds_left,
         say=ranks.say, given=job.given, examples=examples, own=own, ranks=ranks,
     )  # fmt: skip
-    ranks.say("\n".join(learner.plan.describe()))
-    return learner, held
+    ranks.say("\n".join(stepper.plan.describe()))
+    return stepper, held
 
 
-def lead(run: Run, header: Header, learner: Learner, dataset: Dataset, zero: float) -> None:
+def lead(run: Run, header: Header, stepper: Stepper, dataset: Dataset, start_time: float) -> None:
     try:
-        with learner.together():
-            Trainer(run, header, learner, zero, list(dataset.held.values())).train()
+        with stepper.together():
+            Loop(run, header, stepper, start_time, list(dataset.held.values())).train()
     except KeyboardInterrupt:  # after a whole step and a save
-        learner.hand_back()
+        stepper.hand_back()
         raise
-    learner.hand_back()
+    stepper.hand_back()
 
 
 def follow(ranks: Ranks, data: Any = None, g: object = None, d: object = None) -> Path:
     """Train as rank 0 says, and return its run folder. A path to the `data` may differ between machines."""
-    job: Any = ranks.shared(None)
+    job: Any = ranks.broadcast(None)
     if not isinstance(job, Job):  # nothing is left to do
         return job
     job = job if data is None else replace(job, data=data)
     own = own_networks(g, d, job.config, {}, new=False)
     with _opened(job, ranks) as dataset:
-        header: Any = ranks.shared(None)
-        learner = _learner(job, header, dataset, ranks, own)[0]
-        with learner.together(), signals.deferred() as stop:
+        header: Any = ranks.broadcast(None)
+        stepper = _stepper(job, header, dataset, ranks, own)[0]
+        with stepper.together(), signals.deferred() as stop:
             while steps := ranks.order(0, stop):
-                learner.run(steps)
-            learner.weight_hashes()
-            ranks.exchange(None)  # rank 0 has saved. A launcher would end it if another rank left first
-    learner.hand_back()
+                stepper.run(steps)
+            stepper.weight_hashes()
+            ranks.all_gather(None)  # rank 0 has saved. A launcher would end it if another rank left first
+    stepper.hand_back()
     return job.run

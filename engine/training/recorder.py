@@ -25,7 +25,7 @@ from ganforge.runs.report import page
 from ganforge.runs.report.board import Board
 from ganforge.tasks.classify import Classify
 from ganforge.tasks.shipping import Trained, as_model, restore
-from ganforge.training.stepper import Learner, copied
+from ganforge.training.stepper import Stepper, copied
 
 GRID_GROWTH = 1.03  # of the step, from one grid to the next, or a long run would fill the disk with them
 
@@ -34,17 +34,17 @@ class Diverged(Exception):
     """Names what is no longer finite."""
 
 
-class Records:
+class Recorder:
     def __init__(
         self,
         run: Run,
-        learner: Learner,
+        stepper: Stepper,
         header: Header,
         now: Callable[[], float],
         held: Sequence[np.ndarray] = (),
     ) -> None:
         self.held, self.mean = held, header.mean
-        self.run, self.learner, self.now, self.count = run, learner, now, header.count
+        self.run, self.stepper, self.now, self.count = run, stepper, now, header.count
         self.best = run.step_of("best") if run.saved() else 0
         # Without the best's file, the next checkpoint takes its place.
         self.has_best = bool(run.saved()) and run.load(self.best, None)[0].best
@@ -58,25 +58,25 @@ class Records:
     @cached_property
     def monitor(self) -> Any:
         """The one that takes this task's kind of model."""
-        learner, config = self.learner, self.learner.config
+        stepper, config = self.stepper, self.stepper.config
         if self.held:
-            return PairMonitor(np.stack(self.held), config.channels, self.mean, learner.device)
-        if isinstance(task := learner.task, Classify):
+            return PairMonitor(np.stack(self.held), config.channels, self.mean, stepper.device)
+        if isinstance(task := stepper.task, Classify):
             pile = task.first(min(self.count, MOST, max(64, PIXELS // math.prod(config.size))))
             return ClassMonitor(task.examples, task.known, pile)
         count = None if config.fit == "patch" else self.count
-        return Monitor(learner.batches, count, list(learner.counts), config.flip)
+        return Monitor(stepper.batches, count, list(stepper.counts), config.flip)
 
     def begin(self, header: Header) -> None:
         """The checkpoint comes first, so that a killed run's folder either resumes or counts as empty."""
         began = self.now()
         if not self.run.saved():
-            net = self.learner.model()
+            net = self.stepper.model()
             self._save(header, net, best=True)
-            self.draw(header, as_model(net, header, self.learner.device))
+            self.draw(header, as_model(net, header, self.stepper.device))
         elif self.best and self.has_best and self.lowest is None:  # it has no score on this data yet
-            best = restore(self.run, self.best, self.learner.own.generator if self.learner.own else False)
-            self.lowest = self.monitor(as_model(*best, self.learner.device)).distance
+            best = restore(self.run, self.best, self.stepper.own.generator if self.stepper.own else False)
+            self.lowest = self.monitor(as_model(*best, self.stepper.device)).distance
         self.cost = self.now() - began
         self.run.write_config(header.config)
         self.board = Board(self.run.path / "tensorboard", header.step) if header.config.tensorboard else None
@@ -96,7 +96,7 @@ class Records:
     def review(self, header: Header, values: dict[str, Any], save: bool, last: bool = False) -> None:
         """Score and draw the model. It is saved if asked, or if it is the best and checkpoints go by time."""
         monitor, began = self.monitor, self.now()
-        model = as_model(net := self.learner.model(), header, self.learner.device)
+        model = as_model(net := self.stepper.model(), header, self.stepper.device)
         score = monitor(model)
         self.log(header, values | score._asdict())  # first, so that no checkpoint lacks its row
         best = ranking.is_best(score, self.lowest)
@@ -112,8 +112,8 @@ class Records:
         self.cost = self.now() - began
 
     def _save(self, header: Header, net: nn.Module, best: bool, interim: bool = False) -> None:
-        nets, tensors = {MODEL: net}, self.learner.state()
-        nets |= {GENERATOR: self.learner.task.generator()} if header.config.task == "classify" else {}
+        nets, tensors = {MODEL: net}, self.stepper.state()
+        nets |= {GENERATOR: self.stepper.task.generator()} if header.config.task == "classify" else {}
         for prefix, each in nets.items():
             tensors |= {prefix + name: copied(value) for name, value in each.state_dict().items()}
         if not all(value.isfinite().all() for value in tensors.values()):
@@ -128,7 +128,7 @@ class Records:
 
     def draw(self, header: Header, model: Trained | None = None) -> None:
         """The first images of seed 0, or what the monitor shows of a model that takes images."""
-        model = model or as_model(self.learner.model(), header, self.learner.device)
+        model = model or as_model(self.stepper.model(), header, self.stepper.device)
         count = header.config.grid or min(8, max(2, 1024 // max(model.size))) ** 2
         count = min(count, max(1, GRID_PIXELS // math.prod(model.size)))
         grid = sheet(model.sample(count)) if isinstance(model, Model) else self.monitor.grid(model, count)

@@ -45,7 +45,7 @@ def train(
     `from_run` is a run whose best weights this one starts from. `gpus` of this machine share each batch.
     A `generator` and a `discriminator` of your own replace the recipe's, and end with the trained weights.
     """
-    zero = time.monotonic()
+    start_time = time.monotonic()
     configs = {
         kind: config.updated(_located({key: getattr(config, key) for key in FILES})).updated(
             _located(settings)
@@ -77,11 +77,11 @@ def train(
                 say(line)
             with jobs.led(job := jobs.Job(run.path, readable(data), config, kind, given), ranks) as dataset:
                 header = _first_header(config, str(recipe), source, dataset, device == "cpu", ranks.size)
-                learner, header = jobs.learner_for(job, header, dataset, ranks, own, zero)
+                stepper, header = jobs.stepper_for(job, header, dataset, ranks, own, start_time)
                 if parent:
-                    learner.check(parent.state)
-                    learner.load(parent.weights(learner.state(), header.classes))
-                jobs.lead(run, header, learner, dataset, zero)
+                    stepper.check(parent.state)
+                    stepper.load(parent.weights(stepper.state(), header.classes))
+                jobs.lead(run, header, stepper, dataset, start_time)
     return run.path
 
 
@@ -109,7 +109,7 @@ def resume(
                 cure = "raise --steps or add --minutes"
                 say(f"{folder.path} has used its budget, at step {header.step:,}; {cure}")
                 if generator is None:  # a user's own modules still take the trained weights
-                    return ranks.shared(folder.path)
+                    return ranks.broadcast(folder.path)
             if header.ranks != ranks.size:  # rank 0's share of the images is what its scores are taken on
                 say(f"The number of ranks was {header.ranks}, and is now {ranks.size}; the batch stays")
                 config = config.for_ranks(header.ranks, ranks.size)
@@ -123,13 +123,13 @@ def resume(
             with jobs.led(
                 job := jobs.Job(folder.path, data, config, device_of(device).type, held=header.held), ranks
             ) as dataset:
-                header, zero = _on_data(folder, header, dataset), began - header.seconds
-                learner, header = jobs.learner_for(job, header, dataset, ranks, own, zero)
-                learner.check(state)
-                learner.load(state)
+                header, start_time = _on_data(folder, header, dataset), began - header.seconds
+                stepper, header = jobs.stepper_for(job, header, dataset, ranks, own, start_time)
+                stepper.check(state)
+                stepper.load(state)
                 state.clear()  # it would otherwise stay in memory for the whole run
                 folder.rewind(header.step)
-                jobs.lead(folder, header, learner, dataset, zero)
+                jobs.lead(folder, header, stepper, dataset, start_time)
     return folder.path
 
 

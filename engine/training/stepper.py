@@ -44,7 +44,7 @@ def copied(tensor: Tensor) -> Tensor:
     return tensor.to("cpu", copy=True).contiguous()
 
 
-class Learner:
+class Stepper:
     """`stored` is the plan of the run being resumed. The budget left decides whether compiling pays.
 
     `counts` and `examples` are as in `Task`. `given` is the pretrained part of a new run's state.
@@ -76,7 +76,7 @@ class Learner:
                 if isinstance(fault, UserError) or out_of_memory(fault):  # no other plan would mend these
                     raise
                 self.plan = self._retreat(fault)
-        tried, self.plan = self.plan, common(ranks.exchange(self.plan), self.plan)
+        tried, self.plan = self.plan, common(ranks.all_gather(self.plan), self.plan)
         if replace(tried, notes=(), failures=()) != replace(self.plan, notes=(), failures=()):
             self._prepare(say)
         self._given = {}
@@ -87,7 +87,7 @@ class Learner:
         if not self.ranks.joined:
             yield
             return
-        self.load(start := self.ranks.shared({} if self.ranks.rank else self.state()))
+        self.load(start := self.ranks.broadcast({} if self.ranks.rank else self.state()))
         with self.ranks.watched(), self.ranks.linked(self.device):
             try:
                 if self.plan.graph:
@@ -267,7 +267,7 @@ class Learner:
     def weight_hashes(self) -> list[str]:
         """Each rank's, of both networks."""
         weights = b"".join(each.flat[0].cpu().numpy().tobytes() for each in self.task.optimizers.values())
-        return self.ranks.exchange(hashlib.sha256(weights).hexdigest()[:16])
+        return self.ranks.all_gather(hashlib.sha256(weights).hexdigest()[:16])
 
     def state(self) -> dict[str, Tensor]:
         """A copy of all training state, on the CPU."""

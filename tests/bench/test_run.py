@@ -32,5 +32,5 @@ def test_the_benchmark_plans_from_the_recipes_own_budget(monkeypatch):
     monkeypatch.setattr(stepper, "choose_plan", lambda *given: budgets.append(given[2:4]) or choose(*given))
     for name in ("dcgan-2015", "dcgan"):
         config = workload.of_recipe(name, size=8, width=4, batch=2)
-        workload.learner(config, workload.batches(config, "cpu"))
+        workload.stepper(config, workload.batches(config, "cpu"))
     assert budgets == [(100, None), (None, 600)]  # 25 epochs of four batches, and ten minutes

@@ -11,7 +11,7 @@ from ganforge.config import recipe
 def test_the_baseline_takes_the_same_step(name):
     config = workload.of_recipe(name, size=16, width=4, batch=4, d_updates=1, precision="fp32", threads=1)
     stock = StockTask(Level(True), config, torch.device("cpu"), torch.float32)
-    ours = workload.learner(config, workload.batches(config, "cpu"))
+    ours = workload.stepper(config, workload.batches(config, "cpu"))
     for each in (stock, ours):
         each.step()
     for net, theirs in stock.task.optimizers.items():

@@ -179,10 +179,10 @@ def test_fine_tune_interpolate_and_eval(cli, flags, pictures, trained, small_din
     assert status == 0 and f"weights of {trained}" in err
     assert cli("interpolate", run, "--count", 4, "--truncation", 0.7, "--out", film)[0] == 0
     assert Image.open(film).n_frames > 1
-    judging = ["eval", run, "--data", pictures, "--count", 12, "--features", small_dino]
-    found = json.loads(cli(*judging, "--json")[1])
+    d_block = ["eval", run, "--data", pictures, "--count", 12, "--features", small_dino]
+    found = json.loads(cli(*d_block, "--json")[1])
     assert (found["generated"], found["real"], found["fid"]) == (12, 10, None)
-    assert f"Frechet distance  {found['frechet']:.1f}" in cli(*judging)[1]
+    assert f"Frechet distance  {found['frechet']:.1f}" in cli(*d_block)[1]
     status, _, err = cli("sample", run, "--class", "cats")
     assert status == 2 and "has no classes" in err
 

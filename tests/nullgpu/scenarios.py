@@ -55,13 +55,13 @@ def leave_unbuilt():
 
 
 def show_retreats():
-    retreat = stepper.Learner._retreat
+    retreat = stepper.Stepper._retreat
 
     def loud(self, fault):
         traceback.print_exception(fault)
         return retreat(self, fault)
 
-    stepper.Learner._retreat = loud
+    stepper.Stepper._retreat = loud
 
 
 def write_data(root):
@@ -135,7 +135,7 @@ def pools():
     stepper.RACE_SECONDS, found = 0, []
     for changes in ({"penalty_every": 1}, {"penalty_every": 3, "d_updates": 2}):
         config = workload.config(penalty="r1", **changes)
-        made = workload.learner(config, workload.batches(config, DEVICE))
+        made = workload.stepper(config, workload.batches(config, DEVICE))
         torch.cuda.empty_cache()
         found.append([len(made.task.variants()), torch.cuda.memory_reserved()])
         del made

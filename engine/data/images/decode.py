@@ -51,7 +51,7 @@ class Marked(NamedTuple):
 Raw = bytes | np.ndarray | Half | Pair | Marked
 
 
-class Look(NamedTuple):
+class ImageSpec(NamedTuple):
     """Every setting that decides pixels, with size and channels resolved."""
 
     size: Size
@@ -146,10 +146,10 @@ def orientation(image: Image.Image) -> int:
     return 1
 
 
-def _reduce(image: Image.Image, look: Look) -> tuple[float, ...] | None:
+def _reduce(image: Image.Image, spec: ImageSpec) -> tuple[float, ...] | None:
     """Have a JPEG decode at down to 1/8 scale, for much less work. Its last row and column may then be
     partial, so this returns the left, top, width and height of the true picture, once it is upright."""
-    side, whole = math.ceil(1.4 * max(look.size)), image.size  # the margin leaves antialiasing to the filter
+    side, whole = math.ceil(1.4 * max(spec.size)), image.size  # the margin leaves antialiasing to the filter
     if not (drafted := image.draft(None, (side, side))) or image.size == whole:
         return None
     turn, extent = orientation(image), drafted[1][2:]
@@ -158,15 +158,15 @@ def _reduce(image: Image.Image, look: Look) -> tuple[float, ...] | None:
     return (columns - width) * (turn in (2, 3, 6, 7)), (rows - height) * (turn in (3, 4, 7, 8)), width, height
 
 
-def _plain(raw: Raw, image: Image.Image, look: Look, maybe_mask: bool) -> Image.Image:
-    """Upright, 8-bit and sRGB, with the channels of `look`; ink is grey."""
+def _plain(raw: Raw, image: Image.Image, spec: ImageSpec, maybe_mask: bool) -> Image.Image:
+    """Upright, 8-bit and sRGB, with the channels of `spec`; ink is grey."""
     narrowed, profile = deep.is_colour(image), image.info.get("icc_profile")
     deep.upright(image)
     if maybe_mask and (image.mode.startswith("I") or image.getcolors(256)):
         raise UserError("a mask, judging by its few colours and the photo of the same name")
-    if deep.is_grey(image) or (narrowed and look.white_level != "auto"):
+    if deep.is_grey(image) or (narrowed and spec.white_level != "auto"):
         values = deep.values(image, lambda: open_image(raw))
-        low, high = file_range(values, look.white_level)
+        low, high = file_range(values, spec.white_level)
         if grey_curve(profile) is not None:
             values, high, profile = shown_levels(values * (255 / high), profile), 255, None
         image = Image.fromarray(to_uint8(values, low, high))
@@ -176,39 +176,39 @@ def _plain(raw: Raw, image: Image.Image, look: Look, maybe_mask: bool) -> Image.
         image = image.convert("RGBA")
     if transform := to_srgb(profile, image.mode):
         image = transform(image)
-    if look.fit == "ink":
+    if spec.fit == "ink":
         return ink.on_paper(image)
-    if image.mode == "RGBA" and look.channels != 4:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, (look.background,) * 3), image)
-    return image if image.mode == MODES[look.channels] else image.convert(MODES[look.channels])
+    if image.mode == "RGBA" and spec.channels != 4:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, (spec.background,) * 3), image)
+    return image if image.mode == MODES[spec.channels] else image.convert(MODES[spec.channels])
 
 
 def placement(
-    size: tuple[float, float], look: Look, at: tuple[float, float] = CENTRE
+    size: tuple[float, float], spec: ImageSpec, at: tuple[float, float] = CENTRE
 ) -> tuple[tuple[float, ...], Size]:
     """The box (left, top, right, bottom) of an image that is used, and the size that it is scaled to."""
-    (w, h), (width, height) = size, look.size
-    if look.fit == "stretch":
-        return (0, 0, w, h), look.size
-    if look.fit == "pad":
+    (w, h), (width, height) = size, spec.size
+    if spec.fit == "stretch":
+        return (0, 0, w, h), spec.size
+    if spec.fit == "pad":
         scale = min(width / w, height / h)
         return (0, 0, w, h), (max(round(w * scale), 1), max(round(h * scale), 1))
     scale = min(w / width, h / height)
-    if scale == 1 or (scale > 1 and look.fit == "patch"):  # whole pixels, so that nothing is resampled
-        across, down = at if look.fit == "patch" else CENTRE
+    if scale == 1 or (scale > 1 and spec.fit == "patch"):  # whole pixels, so that nothing is resampled
+        across, down = at if spec.fit == "patch" else CENTRE
         left, top = int(across * (w - width + 1)), int(down * (h - height + 1))
-        return (left, top, left + width, top + height), look.size
+        return (left, top, left + width, top + height), spec.size
     x, y = max(w - width * scale, 0) / 2, max(h - height * scale, 0) / 2
-    return (x, y, w - x, h - y), look.size
+    return (x, y, w - x, h - y), spec.size
 
 
-def window(picture: np.ndarray, look: Look, at: tuple[float, float] = CENTRE) -> np.ndarray:
+def window(picture: np.ndarray, spec: ImageSpec, at: tuple[float, float] = CENTRE) -> np.ndarray:
     """The patch of a decoded picture that lies `at` these fractions across and down; else all of it."""
-    left, top, right, bottom = placement((picture.shape[1], picture.shape[0]), look, at)[0]
+    left, top, right, bottom = placement((picture.shape[1], picture.shape[0]), spec, at)[0]
     return picture[int(top) : int(bottom), int(left) : int(right)]
 
 
-def _half(image: Image.Image, which: Half, look: Look) -> Image.Image:
+def _half(image: Image.Image, which: Half, spec: ImageSpec) -> Image.Image:
     def check(width: int, height: int) -> None:
         if not which.sure and width < SIDE_BY_SIDE * height:
             raise UserError(
@@ -217,12 +217,12 @@ def _half(image: Image.Image, which: Half, look: Look) -> Image.Image:
             )
 
     check(max(image.size), min(image.size))  # most are refused before they are decoded and turned
-    check(*(image := _plain(which, image, look, False)).size)
+    check(*(image := _plain(which, image, spec, False)).size)
     left = (image.width - image.width // 2) * which.right
     return image.crop((left, 0, left + image.width // 2, image.height))
 
 
-def viewed(raw: Raw, look: Look, maybe_mask: bool) -> tuple[Image.Image, Size, tuple[float, ...] | None]:
+def viewed(raw: Raw, spec: ImageSpec, maybe_mask: bool) -> tuple[Image.Image, Size, tuple[float, ...] | None]:
     """The image before it is fitted, its own size, and what `_reduce` returns.
 
     Raises `UserError` with the reason if the image cannot be used.
@@ -231,9 +231,9 @@ def viewed(raw: Raw, look: Look, maybe_mask: bool) -> tuple[Image.Image, Size, t
         image = open_image(raw)
         native = image.size
         if isinstance(raw, Half):
-            return (half := _half(image, raw, look)), half.size, None
-        reduced = _reduce(image, look) if look.fit != "patch" and look.plain else None
-        return _plain(raw, image, look, maybe_mask), native, reduced
+            return (half := _half(image, raw, spec)), half.size, None
+        reduced = _reduce(image, spec) if spec.fit != "patch" and spec.plain else None
+        return _plain(raw, image, spec, maybe_mask), native, reduced
     except (UserError, MemoryError):
         raise
     except Image.UnidentifiedImageError:
@@ -244,21 +244,21 @@ def viewed(raw: Raw, look: Look, maybe_mask: bool) -> tuple[Image.Image, Size, t
         raise UserError(f"damaged: {error}") from None
 
 
-def decode(raw: Raw, look: Look, maybe_mask: bool = False) -> tuple[np.ndarray, Size]:
+def decode(raw: Raw, spec: ImageSpec, maybe_mask: bool = False) -> tuple[np.ndarray, Size]:
     """uint8 [H, W, C], and the image's own size. An image that patches are cut from keeps that size."""
     if not isinstance(raw, Pair):
-        picture, native, _ = _fitted(raw, look, maybe_mask)
-        if look.colourful and not has_colour(picture):
+        picture, native, _ = _fitted(raw, spec, maybe_mask)
+        if spec.colourful and not has_colour(picture):
             raise UserError("it has no colour to learn")
         return picture, native
-    target, native, aspect = _fitted(raw.target, look, False)
+    target, native, aspect = _fitted(raw.target, spec, False)
     try:
-        given, size, its_aspect = _fitted(raw.input, look._replace(channels=look.inputs or 3), False)
+        given, size, its_aspect = _fitted(raw.input, spec._replace(channels=spec.inputs or 3), False)
     except UserError as error:
         raise UserError(f"its input is unusable ({error})") from None
     slack = 1 + 1 / min(*native, *size) + 0.01  # for rounding, when one was scaled from the other
     if given.shape[:2] != target.shape[:2] or (
-        look.fit != "stretch" and not 1 / slack <= aspect / its_aspect <= slack
+        spec.fit != "stretch" and not 1 / slack <= aspect / its_aspect <= slack
     ):
         raise UserError("its input has another shape. If both show the same scene, set fit=stretch")
     return np.concatenate([target, given], 2), native
@@ -288,19 +288,19 @@ def _surroundings(points: marks.Points, whole: Size, patch: Size) -> tuple[int, 
     return int(start[0]), int(start[1]), int(end[0]), int(end[1])
 
 
-def _fitted(raw: Raw, look: Look, maybe_mask: bool) -> tuple[np.ndarray, Size, float]:
+def _fitted(raw: Raw, spec: ImageSpec, maybe_mask: bool) -> tuple[np.ndarray, Size, float]:
     """What `decode` returns of one image, and its upright width over its height."""
-    image, native, reduced = viewed(raw, look, maybe_mask)
+    image, native, reduced = viewed(raw, spec, maybe_mask)
     x, y, width, height = reduced or (0, 0, *image.size)
     points = _points(raw, native if (native[0] > native[1]) == (width > height) else native[::-1])
     points = points * max(width, height) / max(native)
-    if len(points) and look.fit == "patch" and min(np.subtract(image.size, look.size)) >= 0:
-        image = image.crop(_surroundings(points, image.size, look.size))
-    if look.fit == "ink":
-        image = ink.fitted(image, look.size, look.background, FILTERS[look.resample])
-        image = image.convert(MODES[look.channels])
-    elif look.fit != "patch" or image.width < look.size[0] or image.height < look.size[1]:
-        (left, top, right, bottom), size = placement((width, height), look)
+    if len(points) and spec.fit == "patch" and min(np.subtract(image.size, spec.size)) >= 0:
+        image = image.crop(_surroundings(points, image.size, spec.size))
+    if spec.fit == "ink":
+        image = ink.fitted(image, spec.size, spec.background, FILTERS[spec.resample])
+        image = image.convert(MODES[spec.channels])
+    elif spec.fit != "patch" or image.width < spec.size[0] or image.height < spec.size[1]:
+        (left, top, right, bottom), size = placement((width, height), spec)
         if len(points):
             across = marks.window_start(points[:, 0], right - left, width) - left
             down = marks.window_start(points[:, 1], bottom - top, height) - top
@@ -311,11 +311,11 @@ def _fitted(raw: Raw, look: Look, maybe_mask: bool) -> tuple[np.ndarray, Size, f
                 min(bottom + down, height),
             )
         box = (x + left, y + top, x + right, y + bottom)
-        image = image.resize(size, FILTERS[look.resample], box, reducing_gap=3)
-        if size != look.size:
-            padded = Image.new(image.mode, look.size, look.fill)
-            padded.paste(image, ((look.size[0] - size[0]) // 2, (look.size[1] - size[1]) // 2))
+        image = image.resize(size, FILTERS[spec.resample], box, reducing_gap=3)
+        if size != spec.size:
+            padded = Image.new(image.mode, spec.size, spec.fill)
+            padded.paste(image, ((spec.size[0] - size[0]) // 2, (spec.size[1] - size[1]) // 2))
             image = padded
-    picture = pixels_of(image.filter(SOFTEN) if look.resample == "soft" else image)
-    picture = picture * (picture[..., 3:] > 0) if look.channels == 4 else picture  # no junk under alpha
+    picture = pixels_of(image.filter(SOFTEN) if spec.resample == "soft" else image)
+    picture = picture * (picture[..., 3:] > 0) if spec.channels == 4 else picture  # no junk under alpha
     return picture, native, width / height

@@ -17,7 +17,7 @@ from filelock import Timeout
 
 from ganforge.base.errors import UserError
 from ganforge.config.data import DataSettings, Say
-from ganforge.data.images.decode import Look, Size, placement
+from ganforge.data.images.decode import ImageSpec, Size, placement
 from ganforge.data.loaders.decoding import decode_all
 from ganforge.data.sources import Source, digest
 from ganforge.data.sources.cache_folder import cache_root, lock_of, writing
@@ -29,12 +29,14 @@ SPARE_BYTES = 100 << 20  # of the disk, for everything else
 class Pixels:
     """A source's usable pictures. The open file stays readable if another run evicts its entry."""
 
-    def __init__(self, file: BinaryIO, look: Look, tables: Iterable[Any], skipped: dict[str, str]) -> None:
+    def __init__(
+        self, file: BinaryIO, spec: ImageSpec, tables: Iterable[Any], skipped: dict[str, str]
+    ) -> None:
         table = np.concatenate([np.asarray(rows, np.int64) for rows in tables])
-        self.look, self.skipped, self.checksums = look, skipped, table[:, 0]
+        self.spec, self.skipped, self.checksums = spec, skipped, table[:, 0]
         self.kept = np.flatnonzero(table[:, 1])  # their places in the source
         self._shapes, self._own_sizes = table[self.kept, 1:3], table[self.kept, 3:].astype(np.int32)
-        self._offsets = np.cumsum(np.append(0, self._shapes.prod(axis=1) * look.shape[2]))
+        self._offsets = np.cumsum(np.append(0, self._shapes.prod(axis=1) * spec.shape[2]))
         self.nbytes = int(self._offsets[-1])
         self._file, self._lock = file, threading.Lock()
         self._mapped: np.ndarray | None = None
@@ -55,7 +57,7 @@ class Pixels:
     def each(self) -> Iterator[tuple[int, np.ndarray, Size]]:
         """Each picture in turn, with its place in the source and the image's own size."""
         for index, (width, height) in enumerate(self._own_sizes.tolist()):
-            picture = np.empty((*self._shapes[index], self.look.shape[2]), np.uint8)
+            picture = np.empty((*self._shapes[index], self.spec.shape[2]), np.uint8)
             yield int(self.kept[index]), self.read(index, picture), (width, height)
 
     def gather(self, indices: np.ndarray, out: np.ndarray) -> None:
@@ -64,12 +66,12 @@ class Pixels:
             for index, target in zip(indices.tolist(), out, strict=True):
                 self.read(index, target)
         else:  # "clip", because the default mode copies twice
-            np.take(self._mapped.reshape(-1, *self.look.shape), indices, 0, out, "clip")
+            np.take(self._mapped.reshape(-1, *self.spec.shape), indices, 0, out, "clip")
 
     def gather_patches(self, indices: np.ndarray, positions: np.ndarray, out: np.ndarray) -> None:
         for index, at, target in zip(indices.tolist(), positions, out, strict=True):
             height, width = self._shapes[index].tolist()
-            left, top, right, _ = map(int, placement((width, height), self.look, at)[0])
+            left, top, right, _ = map(int, placement((width, height), self.spec, at)[0])
             shape, skip = (len(target), width, target.shape[2]), top * width * target.shape[2]
             if self._mapped is None:
                 rows = self.read(index, np.empty(shape, np.uint8), skip)
@@ -126,17 +128,19 @@ def _recover(journal: BinaryIO, pixels: BinaryIO, whole: bool, skipped: dict[str
     return tables
 
 
-def load_pixels(source: Source, look: Look, image_bytes: int, settings: DataSettings, say: Say) -> Pixels:
+def load_pixels(
+    source: Source, spec: ImageSpec, image_bytes: int, settings: DataSettings, say: Say
+) -> Pixels:
     """Every picture of `source`, decoding only those that the cache lacks."""
     count, skipped = len(source.names), dict[str, str]()
     if not source.stamp:
         memory, rows = io.BytesIO(), []
-        for chunk in decode_all(source, look, image_bytes, settings.workers):
+        for chunk in decode_all(source, spec, image_bytes, settings.workers):
             memory.write(chunk.pixels)
             rows.append(chunk.rows)
             skipped |= chunk.skipped
-        return Pixels(memory, look, rows, skipped)
-    entry = cache_root(settings) / "decoded" / digest([VERSION, PIL.__version__, source.stamp, look])
+        return Pixels(memory, spec, rows, skipped)
+    entry = cache_root(settings) / "decoded" / digest([VERSION, PIL.__version__, source.stamp, spec])
     with writing(entry, say):
         entry.mkdir(exist_ok=True)
         with (entry / "journal").open("a+b") as journal, (entry / "pixels").open("a+b") as pixels:
@@ -146,7 +150,7 @@ def load_pixels(source: Source, look: Look, image_bytes: int, settings: DataSett
                 held = pixels.seek(0, os.SEEK_END)
                 _make_room(entry, needed := held + (count - done) * image_bytes, held, settings)
                 say(f"Decoding {count - done:,} images into {entry.parent}")
-                for chunk in decode_all(source, look, image_bytes, settings.workers, done):
+                for chunk in decode_all(source, spec, image_bytes, settings.workers, done):
                     if (total := pixels.tell() + len(chunk.pixels)) > needed:  # patches' size is an estimate
                         _make_room(entry, needed := total, pixels.tell(), settings)
                     pixels.write(chunk.pixels)
@@ -159,4 +163,4 @@ def load_pixels(source: Source, look: Look, image_bytes: int, settings: DataSett
             os.fsync(pixels.fileno())
             (entry / f"whole-{pixels.seek(0, os.SEEK_END)}").touch()
         os.utime(entry)
-        return Pixels((entry / "pixels").open("rb", buffering=0), look, tables, skipped)
+        return Pixels((entry / "pixels").open("rb", buffering=0), spec, tables, skipped)

@@ -17,7 +17,7 @@ from nvidia.dali.plugin.pytorch import feed_ndarray
 from ganforge.base.errors import UserError
 from ganforge.config.data import Say
 from ganforge.data.images.decode import (
-    Look,
+    ImageSpec,
     Raw,
     Size,
     decode,
@@ -60,9 +60,9 @@ class DaliDecoder:
     """Turns rows of a source into one batch on `device`. One thread at a time may call it."""
 
     def __init__(
-        self, source: Source, look: Look, batch: int, device: torch.device, threads: int, say: Say
+        self, source: Source, spec: ImageSpec, batch: int, device: torch.device, threads: int, say: Say
     ) -> None:
-        self._source, self._look, self._say = source, look, say
+        self._source, self._spec, self._say = source, spec, say
         self._gpu = torch.empty(0, device=device).device.index  # None on a CPU
         self._batch, self._threads = batch, threads
         self._readers = ThreadPoolExecutor(threads, "ganforge-reader")
@@ -70,7 +70,7 @@ class DaliDecoder:
         self._pipeline = self._build()
 
     def _build(self) -> Any:
-        look = self._look
+        spec = self._spec
         pipeline = Pipeline(self._batch, self._threads, self._gpu, prefetch_queue_depth=1)
         with pipeline:
             encoded, start, end, size, corner = (
@@ -80,20 +80,20 @@ class DaliDecoder:
             images = fn.decoders.image(
                 encoded,
                 device=backend,
-                output_type=COLOURS[look.channels],
+                output_type=COLOURS[spec.channels],
                 jpeg_fancy_upsampling=True,  # the GPU then interpolates chroma as the CPU and Pillow do
             )
             images = fn.resize(
                 images, size=size, roi_start=start, roi_end=end, interp_type=types.INTERP_CUBIC
             )
-            if look.fit == "pad":
+            if spec.fit == "pad":
                 images = fn.slice(
                     images,
                     start=corner,
-                    shape=look.shape[:2],
+                    shape=spec.shape[:2],
                     axes=[0, 1],
                     out_of_bounds_policy="pad",
-                    fill_values=look.fill,
+                    fill_values=spec.fill,
                 )
             pipeline.set_outputs(images, corner)  # an input that is fed must be used
         pipeline.build()
@@ -101,7 +101,7 @@ class DaliDecoder:
 
     def _sample(self, row: int, at: tuple[float, float], trusting: bool) -> Sample:
         """The image at `row`, or if that one is unusable, the next that is not."""
-        source, look = self._source, self._look
+        source, spec = self._source, self._spec
         for shift in range(len(source.names)):
             tried = (row + shift) % len(source.names)
             if (name := source.names[tried]) in self._skipped:
@@ -112,11 +112,11 @@ class DaliDecoder:
                     return Sample(tried, raw, size, at)
                 # Finished by Pillow, the picture passes through DALI unchanged.
                 picture, file = (
-                    window(decode(raw, look, name in source.maybe_masks)[0], look, at),
+                    window(decode(raw, spec, name in source.maybe_masks)[0], spec, at),
                     io.BytesIO(),
                 )
                 open_image(picture).save(file, "PNG", compress_level=0)
-                return Sample(tried, file.getvalue(), look.size, at)
+                return Sample(tried, file.getvalue(), spec.size, at)
             except (UserError, OSError) as error:
                 why = str(error)
                 if self._skipped.setdefault(name, why) is why:  # once, whichever thread meets it first
@@ -125,13 +125,13 @@ class DaliDecoder:
 
     def _run(self, rows: np.ndarray, positions: np.ndarray, out: torch.Tensor, trusting: bool) -> np.ndarray:
         samples = list(self._readers.map(self._sample, rows.tolist(), positions, [trusting] * len(rows)))
-        places = [placement(sample.size, self._look, sample.at) for sample in samples]
+        places = [placement(sample.size, self._spec, sample.at) for sample in samples]
         boxes, sizes = (np.array(column, np.float32) for column in zip(*places, strict=True))
         geometry = {
             "start": boxes[:, :2],
             "end": boxes[:, 2:],
             "size": sizes,
-            "corner": -((self._look.size - sizes) // 2).astype(np.int32),
+            "corner": -((self._spec.size - sizes) // 2).astype(np.int32),
         }
         images, _ = self._pipeline.run(
             encoded=[np.frombuffer(sample.encoded, np.uint8) for sample in samples],
@@ -143,7 +143,7 @@ class DaliDecoder:
     def __call__(self, rows: np.ndarray, positions: np.ndarray, out: torch.Tensor) -> np.ndarray:
         """Fill `out`, [batch, H, W, C], and return the rows that it really holds."""
         try:
-            return self._run(rows, positions, out, self._look.channels != 4 and self._look.plain)
+            return self._run(rows, positions, out, self._spec.channels != 4 and self._spec.plain)
         except RuntimeError:  # a file that looked whole has ended the pipeline, unnamed; Pillow will name it
             self._pipeline = self._build()
             return self._run(rows, positions, out, trusting=False)

@@ -86,16 +86,16 @@ class Dataset:
     ) -> None:
         self._device, self._say = device, say
         self._workers, self._open = settings.workers or cpu_count(), ExitStack()
-        self._look, image_bytes = probe(source, settings)
-        look = self._look
-        self.size, self.channels, self.background = look.size, look.channels, look.background
-        self.input_channels = look.inputs or 1
+        self._spec, image_bytes = probe(source, settings)
+        spec = self._spec
+        self.size, self.channels, self.background = spec.size, spec.channels, spec.background
+        self.input_channels = spec.inputs or 1
         self.held: dict[str, np.ndarray] = {}  # the pictures that a paired task is scored on, by name
         if settings.paired:
-            source, self.held = held_out(source, look, settings.validation, held)
+            source, self.held = held_out(source, spec, settings.validation, held)
         self.held_keys = list(map(source.key, self.held))
         self._source, self.input_half = source, source.input_half
-        twice = sum(map(bool, source.labels)) * (settings.task == "classify")  # labelled images are copied
+        twice = sum(map(bool, source.labels)) * (settings.reads == "labelled")  # labelled images are copied
         self.loader, told = choose_loader(source, (len(source.names) + twice) * image_bytes, settings, device)
         self._host_budget = memory_budget(settings, torch.device("cpu"))
         self._device_budget = memory_budget(settings, device)
@@ -108,7 +108,7 @@ class Dataset:
             if not source.stamp and 2 * len(source.names) * image_bytes > self._host_budget:
                 # Arrays and `demo` would be held twice while they upload, so they too go through the cache.
                 source.stamp = digest(source.names, self._checksums(source.names))
-            self._pixels = pixels = load_pixels(source, self._look, image_bytes, settings, say)
+            self._pixels = pixels = load_pixels(source, self._spec, image_bytes, settings, say)
             self._open.callback(pixels.close)
             self.fingerprint = source.fingerprint(map(int, pixels.checksums))
             labels, skipped = [labels[row] for row in pixels.kept], pixels.skipped
@@ -122,7 +122,7 @@ class Dataset:
         self._labels = np.array([numbers.get(label, -1) for label in labels], np.int64)
         self.counts: list[int] = np.bincount(self._labels + 1)[1:].tolist()  # of each class
         self._rows: np.ndarray | None = None
-        if settings.task == "classify":
+        if settings.reads == "labelled":
             # Batches carry no labels, and go by content, so that even an image's folder steers nothing.
             self._hidden, self._labels = self._labels, np.full_like(self._labels, -1)
             self._rows = np.argsort(pixels.checksums[pixels.kept], kind="stable")
@@ -135,7 +135,7 @@ class Dataset:
         say(f"Data: {self.count:,} images{classes}, {self.size[0]}x{self.size[1]} {kind}, {told}")
         if self.held:
             say(f"Held out, to choose the best checkpoint: {len(self.held)} more")
-        labels = [*filter(None, labels)] if settings.task == "classify" else labels
+        labels = [*filter(None, labels)] if settings.reads == "labelled" else labels
         for line in (*source.reading(labels, skipped), *source.remarks(labels, skipped, most=10)):
             say(line)
 
@@ -164,8 +164,8 @@ class Dataset:
 
     def _upload(self, pixels: Pixels) -> torch.Tensor:
         """A block at a time, so that the host never holds a second copy of the set."""
-        images = torch.empty(self.count, *self._look.shape, dtype=torch.uint8, device=self._device)
-        length = max(BLOCK_BYTES // math.prod(self._look.shape), 1)
+        images = torch.empty(self.count, *self._spec.shape, dtype=torch.uint8, device=self._device)
+        length = max(BLOCK_BYTES // math.prod(self._spec.shape), 1)
         for first in range(0, self.count, length):
             part = images[first : first + length]
             staged = part if part.is_cpu else torch.empty_like(part, device="cpu")
@@ -180,34 +180,34 @@ class Dataset:
             return ResidentBatches(
                 self._images, batch, seed, torch.from_numpy(self._labels), rank, ranks, self._rows
             )
-        order, pixels, look = (
+        order, pixels, spec = (
             Order(self.count, batch, seed, rank, ranks, self._rows),
             self._pixels,
-            self._look,
+            self._spec,
         )
         if pixels is None:
             from ganforge.data.loaders.dali import DaliDecoder
 
-            decoder = DaliDecoder(self._source, look, batch, self._device, self._workers, self._say)
+            decoder = DaliDecoder(self._source, spec, batch, self._device, self._workers, self._say)
             self._open.callback(decoder.close)
 
             def fill(step: int, out: torch.Tensor) -> np.ndarray:
                 return self._labels[decoder(order.indices(step, 1)[0], order.positions(step, 1), out)]
 
-            stream = StreamedBatches(fill, (1, batch, *look.shape), self._device, threads=1, on_device=True)
+            stream = StreamedBatches(fill, (1, batch, *spec.shape), self._device, threads=1, on_device=True)
         else:
             block_bytes = int(min(BLOCK_BYTES, self._host_budget / (4 * SLOTS)))
-            steps = min(max(block_bytes // (batch * math.prod(look.shape)), 1), 64)
+            steps = min(max(block_bytes // (batch * math.prod(spec.shape)), 1), 64)
 
             def fill(step: int, out: torch.Tensor) -> np.ndarray:
                 rows = order.indices(step, steps).ravel()
-                if look.fit == "patch":
+                if spec.fit == "patch":
                     pixels.gather_patches(rows, order.positions(step, steps), out.numpy())
                 else:
                     pixels.gather(rows, out.numpy())
                 return self._labels[rows]
 
-            stream = StreamedBatches(fill, (steps, batch, *look.shape), self._device, threads=SLOTS - 1)
+            stream = StreamedBatches(fill, (steps, batch, *spec.shape), self._device, threads=SLOTS - 1)
         self._open.callback(stream.close)
         return stream
 
@@ -226,12 +226,12 @@ class Dataset:
         rows = np.array([row for group in groups for row in group])
         if self._images is not None:
             images = self._images[torch.from_numpy(rows).to(self._device)]
-        elif len(rows) * math.prod(self._look.shape) > self._device_budget:
+        elif len(rows) * math.prod(self._spec.shape) > self._device_budget:
             raise UserError(
                 "the labelled images are over the memory_gb budget; lower --size, or give --labels"
             )
         else:
-            images = torch.empty(len(rows), *self._look.shape, dtype=torch.uint8)
+            images = torch.empty(len(rows), *self._spec.shape, dtype=torch.uint8)
             self._pixels.gather(rows, images.numpy())
         return images.to(self._device), list(map(len, groups)), [names[row] for row in rows]
 

@@ -24,7 +24,7 @@ from rich.progress import Progress
 from ganforge.base.errors import UserError
 from ganforge.base.limits import cpu_count
 from ganforge.config.data import DataSettings
-from ganforge.data.images.decode import Look, Raw, Size, decode, has_colour, open_image, viewed
+from ganforge.data.images.decode import ImageSpec, Raw, Size, decode, has_colour, open_image, viewed
 from ganforge.data.images.ink import paper_of
 from ganforge.data.sources import Source, checksum
 
@@ -52,23 +52,23 @@ def read(source: Source, name: str) -> Raw:
         raise UserError(f"cannot be read: {error.strerror}") from None
 
 
-def _paper(source: Source, look: Look, sample: list[int]) -> int:
+def _paper(source: Source, spec: ImageSpec, sample: list[int]) -> int:
     """Black if most of these images are light ink on dark, else white."""
     papers = []
     for name in (source.names[index] for index in sample):
         with suppress(UserError, OSError):  # reported when the image is decoded
-            levels = np.asarray(viewed(source.read(name), look, False)[0])
+            levels = np.asarray(viewed(source.read(name), spec, False)[0])
             # A tight crop shows neither for certain: its usual grey decides.
             papers.append(paper_of(levels, 255 * int(np.median(levels) > 64)))
     return 0 if 2 * papers.count(0) > len(papers) else 255
 
 
-def probe(source: Source, settings: DataSettings) -> tuple[Look, int]:
+def probe(source: Source, settings: DataSettings) -> tuple[ImageSpec, int]:
     """Resolve size and channels from an even sample; also estimate the bytes of one decoded image."""
-    look = Look((16, 16), 3, "stretch", "smooth", settings.background, settings.white_level)
-    count, sizes, skipped, paired = len(source.names), list[Size](), {}, settings.task == "translate"
+    spec = ImageSpec((16, 16), 3, "stretch", "smooth", settings.background, settings.white_level)
+    count, sizes, skipped, paired = len(source.names), list[Size](), {}, settings.reads == "pairs"
     given = [settings.channels, settings.input_channels if paired else 0]
-    if given[0] == "auto" and (settings.fit == "ink" or settings.task == "colorize"):
+    if given[0] == "auto" and (settings.fit == "ink" or settings.reads == "colours"):
         given[0] = 1 if settings.fit == "ink" else 3
     grey = [each == "auto" for each in given]  # as far as has been seen, of the targets and the inputs
     sample = np.linspace(0, count - 1, min(count, SAMPLE), dtype=int).tolist()
@@ -80,7 +80,7 @@ def probe(source: Source, settings: DataSettings) -> tuple[Look, int]:
             break
         try:
             if any(grey) or not sizes:
-                picture, size = decode(source.read(name), look, name in source.maybe_masks)
+                picture, size = decode(source.read(name), spec, name in source.maybe_masks)
                 grey = [was and not has_colour(picture[..., 3 * i :][..., :3]) for i, was in enumerate(grey)]
                 sizes.append(size)
             else:
@@ -95,28 +95,28 @@ def probe(source: Source, settings: DataSettings) -> tuple[Look, int]:
     channels, inputs = (
         each if isinstance(each, int) else 1 if plain else 3 for each, plain in zip(given, grey, strict=True)
     )
-    look = look._replace(
+    spec = spec._replace(
         size=suited if settings.size == "auto" else settings.size,
         channels=channels,
         inputs=inputs,
-        colourful=settings.task == "colorize",
+        colourful=settings.reads == "colours",
         fit=settings.fit,
         resample=settings.resample,
     )
-    if look.fit == "ink":
-        look = look._replace(background=_paper(source, look, sample[:: -(-len(sample) // PAPER_SAMPLE)]))
-    own_pixels = int(statistics.mean(map(math.prod, sizes))) if look.fit == "patch" else 0
-    return look, max(math.prod(look.size), own_pixels) * look.shape[2]
+    if spec.fit == "ink":
+        spec = spec._replace(background=_paper(source, spec, sample[:: -(-len(sample) // PAPER_SAMPLE)]))
+    own_pixels = int(statistics.mean(map(math.prod, sizes))) if spec.fit == "patch" else 0
+    return spec, max(math.prod(spec.size), own_pixels) * spec.shape[2]
 
 
-def _decode_chunk(source: Source, look: Look, indices: range) -> Chunk:
+def _decode_chunk(source: Source, spec: ImageSpec, indices: range) -> Chunk:
     pixels, rows, skipped = [], list[tuple[int, ...]](), {}
     for name in source.names[indices.start : indices.stop]:
         crc = 0
         try:
             raw = read(source, name)
             crc = checksum(raw)
-            picture, size = decode(raw, look, name in source.maybe_masks)
+            picture, size = decode(raw, spec, name in source.maybe_masks)
             pixels.append(picture.tobytes())
             rows.append((crc, *picture.shape[:2], *size))
         except UserError as error:
@@ -164,7 +164,9 @@ def _pool(job: Callable[[range], Chunk], workers: int) -> Iterator[tuple[Executo
         pool.shutdown(cancel_futures=True)
 
 
-def decode_all(source: Source, look: Look, image_bytes: int, workers: int, start: int = 0) -> Iterator[Chunk]:
+def decode_all(
+    source: Source, spec: ImageSpec, image_bytes: int, workers: int, start: int = 0
+) -> Iterator[Chunk]:
     """The images from `start` on, in order, with a few chunks in memory at a time."""
     count = len(source.names)
     length = min(max(CHUNK_BYTES // max(image_bytes, sum(source.file_sizes) // count), 1), 256)
@@ -172,7 +174,7 @@ def decode_all(source: Source, look: Look, image_bytes: int, workers: int, start
     workers = max(min(workers or cpu_count(), len(starts)), 1)
     console = Console(stderr=True)
     bar = Progress(console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal)
-    with _pool(partial(_decode_chunk, source, look), workers) as (pool, job):
+    with _pool(partial(_decode_chunk, source, spec), workers) as (pool, job):
         futures = (pool.submit(job, range(first, first + length)) for first in starts)
         ahead = deque(islice(futures, 2 * workers + 1))  # forks before the bar starts its thread
         with bar:

@@ -18,7 +18,7 @@ from ganforge.base.errors import UserError
 from ganforge.base.files import create, write_atomic
 from ganforge.base.pixels import alike, as_image
 from ganforge.config.data import DataSettings, Say
-from ganforge.data.images.decode import Look, Size, window
+from ganforge.data.images.decode import ImageSpec, Size, window
 from ganforge.data.loaders.cache import load_pixels
 from ganforge.data.loaders.decoding import decode_all, probe
 from ganforge.data.sources import SHEET, Data, Source, open_source, printable
@@ -92,27 +92,34 @@ Pictures = Iterator[
 ]  # each usable image's name, label, picture and own size
 
 
-def _decoded(source: Source, look: Look, image_bytes: int, workers: int, skipped: dict[str, str]) -> Pictures:
+def _decoded(
+    source: Source, spec: ImageSpec, image_bytes: int, workers: int, skipped: dict[str, str]
+) -> Pictures:
     """Without the cache, so that any set will do."""
     items = zip(source.names, source.labels, strict=True)
-    for chunk in decode_all(source, look, image_bytes, workers):
+    for chunk in decode_all(source, spec, image_bytes, workers):
         skipped |= chunk.skipped
         offset = 0
         for (_, height, width, own_width, own_height), (name, label) in zip(chunk.rows, items, strict=False):
             if height:
-                picture = np.ndarray((height, width, look.shape[2]), np.uint8, chunk.pixels, offset)
+                picture = np.ndarray((height, width, spec.shape[2]), np.uint8, chunk.pixels, offset)
                 offset += picture.size
                 yield name, label, picture, (own_width, own_height)
 
 
 def _pictures(
-    source: Source, look: Look, image_bytes: int, settings: DataSettings, skipped: dict[str, str], say: Say
+    source: Source,
+    spec: ImageSpec,
+    image_bytes: int,
+    settings: DataSettings,
+    skipped: dict[str, str],
+    say: Say,
 ) -> Pictures:
     """Through the entry of the cache that training will use, if there can be one."""
     if source.stamp and settings.loader != "dali":
         try:
-            rest, held = held_out(source, look, settings.validation) if settings.paired else (source, {})
-            pixels = load_pixels(rest, look, image_bytes, settings, say)
+            rest, held = held_out(source, spec, settings.validation) if settings.paired else (source, {})
+            pixels = load_pixels(rest, spec, image_bytes, settings, say)
         except UserError as error:
             say(f"Warning: nothing is cached for training. {error}")
         else:
@@ -121,7 +128,7 @@ def _pictures(
                 yield from ((rest.names[at], rest.labels[at], *each) for at, *each in pixels.each())  # type: ignore[misc]
             source = replace(source, names=list(held), labels=[""] * len(held))
     if source.names:
-        yield from _decoded(source, look, image_bytes, settings.workers, skipped)
+        yield from _decoded(source, spec, image_bytes, settings.workers, skipped)
 
 
 def _encoded(image: Image.Image, format: str, **options: int) -> bytes:
@@ -129,10 +136,10 @@ def _encoded(image: Image.Image, format: str, **options: int) -> bytes:
     return file.getvalue()
 
 
-def _shown(picture: np.ndarray, look: Look) -> Image.Image:
+def _shown(picture: np.ndarray, spec: ImageSpec) -> Image.Image:
     """A pair is shown side by side, with its input on the left."""
-    target, given = np.split(picture, [look.channels], 2)
-    return as_image(np.hstack(alike(given, target)) if look.inputs else target)
+    target, given = np.split(picture, [spec.channels], 2)
+    return as_image(np.hstack(alike(given, target)) if spec.inputs else target)
 
 
 def _contact_sheet(tiles: list[Image.Image]) -> Image.Image:
@@ -146,7 +153,7 @@ def _contact_sheet(tiles: list[Image.Image]) -> Image.Image:
 def inspect(data: Data, settings: DataSettings, out: Path | None = None, say: Say = lambda _: None) -> Report:
     """Decode every image. With `out`, a new or empty folder, write each there and add a contact sheet."""
     source = open_source(data, settings, (), say)
-    look, image_bytes = probe(source, settings)
+    spec, image_bytes = probe(source, settings)
     skipped, labels, sizes, tiles = dict[str, str](), list[str](), Counter[Size](), list[Image.Image]()
     same, stride = defaultdict(list), math.ceil(len(source.names) / SHEET_IMAGES)
     try:
@@ -155,9 +162,9 @@ def inspect(data: Data, settings: DataSettings, out: Path | None = None, say: Sa
             if any(out.iterdir()):
                 raise UserError(f"{out} is not empty. Give --out a new folder.")
             create(out / SHEET, b"")  # first, so that even half-written output is never taken for data
-        for name, label, picture, own_size in _pictures(source, look, image_bytes, settings, skipped, say):
+        for name, label, picture, own_size in _pictures(source, spec, image_bytes, settings, skipped, say):
             if out:
-                image = _shown(window(picture, look), look)
+                image = _shown(window(picture, spec), spec)
                 create(out / f"{name}.png", _encoded(image, "PNG", compress_level=1), sync=False)
                 if len(labels) % stride == 0:
                     tiles.append(image.convert("RGBA"))
@@ -175,8 +182,8 @@ def inspect(data: Data, settings: DataSettings, out: Path | None = None, say: Sa
         ) from None
     classes = dict(sorted(Counter(filter(None, labels)).items()))
     duplicates = [group for group in same.values() if len(group) > 1]
-    labels, count = [*filter(None, labels)] if settings.task == "classify" else labels, len(labels)
+    labels, count = [*filter(None, labels)] if settings.reads == "labelled" else labels, len(labels)
     remarks, skipped = source.remarks(labels, skipped), source.skipped | skipped
     return Report(
-        count, look.size, look.channels, classes, sizes, skipped, duplicates, remarks, out, source, labels
+        count, spec.size, spec.channels, classes, sizes, skipped, duplicates, remarks, out, source, labels
     )

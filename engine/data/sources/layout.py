@@ -60,11 +60,11 @@ def of_pictures(
     if guessing and not source.partners:
         if found := masks.find(tree, folders, settings.paired):
             folders = _by_folder(names := [name for name in names if name not in found])
-        if settings.task == "translate":
+        if settings.reads == "pairs":
             folders = _by_folder(names := pairs.with_masks(source, names, found, settings))
         found = {} if source.partners else found | masks.labelme(tree, names, others)
     layout = Layout(names, [], found)
-    if settings.task == "classify":
+    if settings.reads == "labelled":
         piles = {each for each in folders if {"unlabeled", "unlabelled"} & {*each.lower().split("/")}}
         layout.pile = [name for name in names if name.rpartition("/")[0] in piles]
         layout.names = [name for name in names if name.rpartition("/")[0] not in piles]

@@ -20,7 +20,7 @@ from ganforge.data.sources import layout as layouts
 from ganforge.data.sources.cache_folder import cache_root
 from ganforge.data.sources.layout import Layout
 from ganforge.data.sources.public import PUBLIC, download
-from ganforge.data.sources.records import Records, companion, from_array, kind_of, read_records
+from ganforge.data.sources.records import Recorder, companion, from_array, kind_of, read_records
 from ganforge.data.sources.selection import by_class, by_patterns, by_split, listed, lot, nfc, unmatched
 from ganforge.data.sources.source import EXPECTED, Source, digest
 from ganforge.data.sources.trees import Archive, Folder, Tree
@@ -49,7 +49,7 @@ def _numbered(prefix: str, count: int) -> list[str]:
     return [f"{prefix}{number:0{digits}}" for number in range(count)]
 
 
-def _in_memory(title: str, records: Records, settings: DataSettings) -> Source:
+def _in_memory(title: str, records: Recorder, settings: DataSettings) -> Source:
     every = _numbered("", len(records.labels))
     if settings.labels_file:
         raise UserError(f"labels_file gives the classes of image files, and {title} has none. Unset it.")
@@ -108,7 +108,7 @@ def _add_records(
     source: Source, tree: Tree, packs: dict[str, str], layout: Layout, settings: DataSettings
 ) -> None:
     @lru_cache(8)
-    def records(name: str) -> Records:
+    def records(name: str) -> Recorder:
         return read_records(tree, name, packs[name], settings.white_level)
 
     def read(name: str) -> Raw:
@@ -133,7 +133,7 @@ def _add_masks(source: Source, tree: Tree, layout: Layout, settings: DataSetting
         if photo in used:
             source.masks.setdefault(photo, []).append(mask)
     source.left_out["masks"] = len(layout.masks)
-    if not source.masks or settings.task != "generate" or settings.fit not in ("crop", "patch"):
+    if not source.masks or settings.reads != "images" or settings.fit not in ("crop", "patch"):
         return []
 
     def read(name: str) -> Raw:
@@ -252,11 +252,11 @@ def open_source(
 
     A pattern that matches nothing is refused, unless it is a stored run's, for which callers are `lenient`.
     """
-    piled = settings.task == "classify" and settings.unlabeled
+    piled = settings.reads == "labelled" and settings.unlabeled
     source = (_with_pile if piled else _listed)(data, settings, exclude, say)
     for key, pattern in () if lenient else source.unmatched:
         raise UserError(f"The pattern {pattern!r} of {key} matches nothing in {source.title}. Change it.")
-    source.whole = settings.task != "classify"
+    source.whole = settings.reads != "labelled"
     if settings.paired:
         pairs.prepare(source, settings)
         source.labels = [""] * len(source.names)
@@ -318,7 +318,7 @@ def _listed(
         named = not path.exists() or path in barred or (path / "checkpoints").is_dir()
         if named and title == "demo":
             labels = [demo.CLASSES[i % len(demo.CLASSES)] for i in range(demo.COUNT)]
-            return _in_memory(title, Records(lambda i: np.asarray(demo.draw(i)), labels), settings)
+            return _in_memory(title, Recorder(lambda i: np.asarray(demo.draw(i)), labels), settings)
         if named and title in PUBLIC:
             path = download(title, cache_root(settings), say)
         if not title or not path.exists():

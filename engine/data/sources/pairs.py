@@ -13,7 +13,7 @@ from ganforge.config.data import DataSettings
 from ganforge.data.images.decode import (
     SIDE_BY_SIDE,
     Half,
-    Look,
+    ImageSpec,
     Pair,
     Raw,
     continuous,
@@ -47,7 +47,7 @@ def _role(name: str, roles: dict[str, str], exact: bool) -> tuple[str, str]:
 def targets(source: Source, names: list[str], settings: DataSettings) -> list[str]:
     """Of data with folders of inputs and targets, the targets that can be used. Otherwise all the names."""
     exact = settings.layout == "legacy"
-    for roles in (ROLES, LETTERS) if settings.task == "translate" and not exact else (ROLES,):
+    for roles in (ROLES, LETTERS) if settings.reads == "pairs" and not exact else (ROLES,):
         found: dict[str, defaultdict[str, list[str]]] = {
             r: defaultdict(list) for r in ("input", "target", "")
         }
@@ -67,7 +67,7 @@ def targets(source: Source, names: list[str], settings: DataSettings) -> list[st
             why = "several files share its stem" if outputs[stem] and inputs[stem] else "it has no partner"
             source.skipped |= dict.fromkeys(inputs[stem], why)
             alone |= dict.fromkeys(outputs[stem], why)
-    if settings.task == "colorize" and alone:
+    if settings.reads == "colours" and alone:
         source.notes.append(f"Used without a partner, since colour is enough: {listed(alone)}")
     else:
         source.skipped |= alone
@@ -124,10 +124,10 @@ def _refuse_twins(names: Iterable[str]) -> None:
 
 def _refuse_whole_pictures(source: Source, settings: DataSettings) -> None:
     """A wide photo is not a pair."""
-    look, votes = Look((1, 1), 3, "patch", "smooth", settings.background, settings.white_level), {}
+    spec, votes = ImageSpec((1, 1), 3, "patch", "smooth", settings.background, settings.white_level), {}
     for name in source.names[:: -(-4 * len(source.names) // SAMPLE) or 1]:
         with suppress(UserError, OSError):  # reported when the image is decoded
-            image = viewed(source.read(name), look, False)[0]
+            image = viewed(source.read(name), spec, False)[0]
             if image.width >= SIDE_BY_SIDE * image.height:
                 votes[name] = continuous(image)
     if 2 * sum(votes.values()) > len(votes):
@@ -138,11 +138,11 @@ def _refuse_whole_pictures(source: Source, settings: DataSettings) -> None:
 
 
 def _thumbnails(read: Callable[[str], Raw], names: Sequence[str], settings: DataSettings) -> np.ndarray:
-    look, found = Look((32, 16), 3, "stretch", "nearest", settings.background, settings.white_level), []
+    spec, found = ImageSpec((32, 16), 3, "stretch", "nearest", settings.background, settings.white_level), []
     for name in names[:: -(-len(names) // SAMPLE) or 1]:
         with suppress(UserError, OSError):  # reported when the image is decoded
-            found.append(decode(read(name), look)[0])
-    return np.array(found).reshape(-1, *look.shape)
+            found.append(decode(read(name), spec)[0])
+    return np.array(found).reshape(-1, *spec.shape)
 
 
 def _toned(pictures: np.ndarray) -> bool:
@@ -159,10 +159,10 @@ def prepare(source: Source, settings: DataSettings) -> None:
     """Make `source.read` give what the task trains on. A colouriser makes its own inputs."""
     read, partners = source.read, source.partners
     asked, right = settings.pairs in ("left-right", "right-left"), settings.pairs != "right-left"
-    if settings.task == "translate" and partners:
+    if settings.reads == "pairs" and partners:
         source.read, source.whole = lambda name: Pair(read(name), read(partners[name])), False
         return
-    if settings.task == "translate":
+    if settings.reads == "pairs":
         if not asked and settings.layout != "legacy":
             _refuse_twins(source.names)
             _refuse_whole_pictures(source, settings)

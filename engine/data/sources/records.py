@@ -33,7 +33,7 @@ KINDS = re.compile(
 CIFAR = {"cifar10": (1, "batches.meta.txt", 10), "cifar100": (2, "fine_label_names.txt", 100)}
 
 
-class Records(NamedTuple):
+class Recorder(NamedTuple):
     picture: Callable[[int], np.ndarray]  # uint8 [H, W] or [H, W, C]
     labels: Sequence[str]  # one a picture; "" for none
     note: str = ""
@@ -62,7 +62,7 @@ def parse_idx(data: Buffer, dimensions: int) -> np.ndarray:
     return np.frombuffer(data, np.uint8, offset=start).reshape(shape)
 
 
-def parse_cifar(data: Buffer, label_bytes: int, classes: Sequence[str]) -> Records:
+def parse_cifar(data: Buffer, label_bytes: int, classes: Sequence[str]) -> Recorder:
     """Each record is its labels, then 32x32 planes of red, green and blue."""
     length = label_bytes + 3 * 32 * 32
     if len(data) % length:
@@ -72,10 +72,10 @@ def parse_cifar(data: Buffer, label_bytes: int, classes: Sequence[str]) -> Recor
     if (wrong := np.flatnonzero(labels >= len(classes))).size:
         raise UserError(f"the record at byte {wrong[0] * length} is in none of the {len(classes)} classes")
     pictures = rows[:, label_bytes:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
-    return Records(pictures.__getitem__, [classes[label] for label in labels.tolist()])
+    return Recorder(pictures.__getitem__, [classes[label] for label in labels.tolist()])
 
 
-def parse_gnt(data: Buffer) -> Records:
+def parse_gnt(data: Buffer) -> Recorder:
     """Each record is its size, a GBK character, width and height, then grey pixels by rows."""
     places, labels, at = [], [], 0
     while at < len(data):
@@ -90,7 +90,7 @@ def parse_gnt(data: Buffer) -> Records:
         labels.append(label if len(label) == 1 and label != "\ufffd" else f"0x{code.hex()}")
         places.append(((height, width), at + 10))
         at += size
-    return Records(lambda i: np.ndarray(places[i][0], np.uint8, data, places[i][1]), labels)  # type: ignore[arg-type]
+    return Recorder(lambda i: np.ndarray(places[i][0], np.uint8, data, places[i][1]), labels)  # type: ignore[arg-type]
 
 
 def parse_npy(data: Buffer) -> np.ndarray:
@@ -105,7 +105,7 @@ def parse_npy(data: Buffer) -> np.ndarray:
         raise UserError(f"it is not a whole array of numbers ({error})") from None
 
 
-def from_array(array: np.ndarray, white_level: WhiteLevel) -> Records:
+def from_array(array: np.ndarray, white_level: WhiteLevel) -> Recorder:
     """[N, H, W], [N, H, W, C] or [N, C, H, W], with one scaling for the whole array."""
     shape, channels = array.shape, (1, 3, 4)
     if array.ndim == 4 and shape[3] not in channels and shape[1] in channels:
@@ -117,7 +117,7 @@ def from_array(array: np.ndarray, white_level: WhiteLevel) -> Records:
         raise UserError(f"it holds {array.dtype}, not real numbers")
     low, high = array_range(array, white_level)
     note = "" if (low, high) == (0, 255) else f"values from {low:g} to {high:g} are scaled to black to white"
-    return Records(lambda i: to_uint8(array[i], low, high), [""] * len(array), note)
+    return Recorder(lambda i: to_uint8(array[i], low, high), [""] * len(array), note)
 
 
 def kind_of(tree: Tree, name: str) -> str | None:
@@ -134,7 +134,7 @@ def companion(tree: Tree, name: str, kind: str) -> str | None:
     return next((p for p in (path, path + ".gz") if p != name and p in tree.files), None)
 
 
-def read_records(tree: Tree, name: str, kind: str, white_level: WhiteLevel) -> Records:
+def read_records(tree: Tree, name: str, kind: str, white_level: WhiteLevel) -> Recorder:
     other, reading = companion(tree, name, kind), name
     try:
         data = tree.map(name)
@@ -150,11 +150,11 @@ def read_records(tree: Tree, name: str, kind: str, white_level: WhiteLevel) -> R
         if name.rpartition("/")[2].startswith("emnist-"):  # EMNIST stores its pictures by columns
             pictures = pictures.transpose(0, 2, 1)
         if other is None:
-            return Records(pictures.__getitem__, [""] * len(pictures), "no labels file lies beside it")
+            return Recorder(pictures.__getitem__, [""] * len(pictures), "no labels file lies beside it")
         reading = other
         labels = parse_idx(tree.map(other), 1)
         if len(labels) != len(pictures):
             raise UserError(f"it has {len(labels)} labels for {len(pictures)} pictures")
-        return Records(pictures.__getitem__, list(map(str, labels.tolist())))
+        return Recorder(pictures.__getitem__, list(map(str, labels.tolist())))
     except UserError as error:
         raise UserError(f"Cannot use {tree.root}/{reading}: {error}. Replace it, or set exclude.") from None

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from ganforge.base.errors import UserError
-from ganforge.data.images.decode import Look, decode, window
+from ganforge.data.images.decode import ImageSpec, decode, window
 from ganforge.data.sources import Source, digest
 from ganforge.data.sources.selection import lot, nfc
 
@@ -16,7 +16,7 @@ MOST = 64
 
 
 def held_out(
-    source: Source, look: Look, share: float, before: Collection[str] = ()
+    source: Source, spec: ImageSpec, share: float, before: Collection[str] = ()
 ) -> tuple[Source, dict[str, np.ndarray]]:
     """The rest of `source`, and the usable pictures whose names draw the lowest lots.
 
@@ -30,7 +30,7 @@ def held_out(
         with suppress(OSError):  # an unusable image stays, and is reported with the others
             try:
                 held[name] = window(
-                    decode(source.read(name), look, name in source.maybe_masks)[0], look
+                    decode(source.read(name), spec, name in source.maybe_masks)[0], spec
                 ).copy()
             except UserError as error:
                 skipped[name] = str(error)

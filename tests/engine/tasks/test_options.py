@@ -114,11 +114,11 @@ def test_each_precision_trains(name, kernels, dtype):
 @pytest.mark.parametrize("name", sorted({*OPTIONS, *recipe.built_in()}))
 def test_every_variant_is_captured(name):
     config = config_of(name).updated({"batch": 16})
-    learner = workload.learner(config, workload.batches(config, "cuda"))
+    stepper = workload.stepper(config, workload.batches(config, "cuda"))
     for _ in range(8):
-        learner.step()
-    assert learner.plan.graph and learner.plan.compile and not learner.plan.failures
-    assert learner.task.metrics.isfinite().all()
+        stepper.step()
+    assert stepper.plan.graph and stepper.plan.compile and not stepper.plan.failures
+    assert stepper.task.metrics.isfinite().all()
 
 
 @pytest.mark.parametrize(("d_updates", "g_updates", "expected"), [(1, 1, 6), (3, 1, 2), (1, 2, 12)])

@@ -12,7 +12,7 @@ import torch
 import ganforge
 from ganforge import UserError
 from ganforge.runs.folder import Run
-from ganforge.training.stepper import Learner
+from ganforge.training.stepper import Stepper
 
 
 def rows(run):
@@ -28,14 +28,14 @@ def after_step(monkeypatch):
     """Arranges for `action(learner)` to follow one chosen step."""
 
     def arrange(number, action):
-        step = Learner.step
+        step = Stepper.step
 
-        def step_then_act(learner):
-            step(learner)
-            if learner.steps == number:
-                action(learner)
+        def step_then_act(stepper):
+            step(stepper)
+            if stepper.steps == number:
+                action(stepper)
 
-        monkeypatch.setattr(Learner, "step", step_then_act)
+        monkeypatch.setattr(Stepper, "step", step_then_act)
 
     return arrange
 
@@ -99,9 +99,9 @@ def test_minutes_are_wall_time_and_extra_on_resume(pictures, tiny, tmp_path, cap
 
 def test_fast_steps_wait_for_the_device_rarely(pictures, tiny, tmp_path, monkeypatch):
     taken, waits = [], []
-    monkeypatch.setattr(Learner, "step", lambda _: taken.append(1))
-    monkeypatch.setattr(Learner, "steps", property(lambda _: len(taken), lambda *_: None), raising=False)
-    monkeypatch.setattr(Learner, "metrics", lambda _: waits.append(1) or {"loss_d": 1.0, "loss_g": 1.0})
+    monkeypatch.setattr(Stepper, "step", lambda _: taken.append(1))
+    monkeypatch.setattr(Stepper, "steps", property(lambda _: len(taken), lambda *_: None), raising=False)
+    monkeypatch.setattr(Stepper, "metrics", lambda _: waits.append(1) or {"loss_d": 1.0, "loss_g": 1.0})
     ganforge.train(pictures, tmp_path, steps=100_000, **tiny)
     assert len(taken) == 100_000
     assert len(waits) < 100
@@ -150,9 +150,9 @@ def test_arrays_train_at_any_count_and_batch(count, batch, tiny, tmp_path):
 
 @pytest.mark.parametrize(("step", "what"), [(25, "losses"), (30, "weights")])
 def test_divergence_stops_and_keeps_the_last_good_checkpoint(step, what, trained, trained_copy, after_step):
-    def poison(learner):
-        state = learner.state()
-        learner.load(
+    def poison(stepper):
+        state = stepper.state()
+        stepper.load(
             {
                 k: v * torch.nan if v.ndim and v.numel() > 8 and v.is_floating_point() else v
                 for k, v in state.items()

@@ -10,21 +10,21 @@ from ganforge.kernels.shapes import Tile
 from ganforge.runtime import plan as plan_module
 from ganforge.runtime.plan import Plan, choose_plan
 from ganforge.training import checks
-from ganforge.training import stepper as learner_module
-from ganforge.training.stepper import Learner
+from ganforge.training import stepper as stepper_module
+from ganforge.training.stepper import Stepper
 
 TINY = {"size": (16, 16), "width": 8, "latent": 12, "batch": 4, "flip": True, "ema_half_life_images": 40}
 
 
 def make(device="cpu", stored=None, **changes):
     config = workload.config(**TINY | changes)
-    return Learner(config, workload.batches(config, device), stored=stored, say=lambda _: None)
+    return Stepper(config, workload.batches(config, device), stored=stored, say=lambda _: None)
 
 
-def after(learner, steps):
+def after(stepper, steps):
     for _ in range(steps):
-        learner.step()
-    return learner.state()
+        stepper.step()
+    return stepper.state()
 
 
 def assert_same(a, b):
@@ -58,9 +58,9 @@ def test_state_opens_in_another_precision():
 
 def test_the_callers_random_numbers_are_left_alone():
     before = torch.get_rng_state()
-    learner = make()
-    learner.step()
-    learner.model()
+    stepper = make()
+    stepper.step()
+    stepper.model()
     assert torch.equal(torch.get_rng_state(), before)
 
 
@@ -83,13 +83,13 @@ def test_inductor_follows_eager():
 
 
 def test_a_wrong_compiled_step_is_caught(monkeypatch):
-    monkeypatch.setattr(learner_module, "compile_step", lambda step: lambda: None)
+    monkeypatch.setattr(stepper_module, "compile_step", lambda step: lambda: None)
     with pytest.raises(UserError, match="differs from plain PyTorch's by 100%"):
         make(compile=True)
     stored = replace(make().plan, compile=True)  # chosen by the rule, not by name
-    learner = make(stored=stored)
-    assert not learner.plan.compile and "without compiling" in learner.plan.failures[0]
-    assert_same(after(learner, 2), after(make(), 2))
+    stepper = make(stored=stored)
+    assert not stepper.plan.compile and "without compiling" in stepper.plan.failures[0]
+    assert_same(after(stepper, 2), after(make(), 2))
 
 
 def test_a_fault_inside_a_compiled_step_keeps_its_name():
@@ -103,7 +103,7 @@ def test_a_fault_inside_a_compiled_step_keeps_its_name():
 
     x = torch.zeros(2)
     with pytest.raises(RuntimeError, match=r"^planted"):
-        learner_module.compile_step(lambda: second_call_fails(x), "aot_eager")()
+        stepper_module.compile_step(lambda: second_call_fails(x), "aot_eager")()
 
 
 def test_a_plan_is_reused_only_on_its_hardware():
@@ -169,10 +169,10 @@ def test_the_full_size_step_repeats_bit_for_bit():
         "kernels": "triton",
         "deterministic": True,
     }
-    learner = make("cuda", **settings)
-    start, first = learner.state(), after(learner, 200)
-    learner.load(start)
-    assert_same(after(learner, 200), first)
+    stepper = make("cuda", **settings)
+    start, first = stepper.state(), after(stepper, 200)
+    stepper.load(start)
+    assert_same(after(stepper, 200), first)
 
 
 @pytest.mark.gpu

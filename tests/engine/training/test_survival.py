@@ -13,7 +13,7 @@ import ganforge
 from ganforge import UserError
 from ganforge.runs import checkpoint
 from ganforge.runs.folder import Run
-from ganforge.training.stepper import Learner
+from ganforge.training.stepper import Stepper
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's signals and resource limits")
 LIMITED = """
@@ -78,7 +78,7 @@ def test_so_does_a_gpus_error_in_the_middle_of_a_run(trained_copy, monkeypatch):
     def step(_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(Learner, "step", step)
+    monkeypatch.setattr(Stepper, "step", step)
     with pytest.raises(UserError, match=r"out of memory.*step 20 is kept. Free some"):
         ganforge.resume(trained_copy, steps=30)
 

@@ -6,9 +6,9 @@ from PIL import Image, ImageDraw, ImageOps
 
 import ganforge
 from ganforge import UserError
-from ganforge.data.images.decode import Look, decode
+from ganforge.data.images.decode import ImageSpec, decode
 
-LOOK = Look((50, 50), 1, "ink", "smooth", 255, "auto")
+LOOK = ImageSpec((50, 50), 1, "ink", "smooth", 255, "auto")
 
 
 def letter(size=(120, 100), at=(30, 20), scale=1, paper=255, ink=0, mode="L"):
@@ -19,8 +19,8 @@ def letter(size=(120, 100), at=(30, 20), scale=1, paper=255, ink=0, mode="L"):
     return image
 
 
-def seen(image, look=LOOK):
-    return decode(np.asarray(image), look)[0][..., 0].astype(int)
+def seen(image, spec=LOOK):
+    return decode(np.asarray(image), spec)[0][..., 0].astype(int)
 
 
 def box(picture):

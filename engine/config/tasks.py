@@ -1,0 +1,65 @@
+"""The table of tasks: all that is known of each without importing torch. The rest is in its own file."""
+
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any, Literal
+
+GENERATORS = ("dcgan", "dcgan-3x3", "dcgan-5x5", "resnet", "own")
+IMAGE_TO_IMAGE = ("unet", "lsgan")
+CLASSIFIERS = ("semi", "semi-relu", "ss-dcgan")
+
+ADVERSARIAL_KEYS = (
+    "loss",
+    "penalty",
+    "label_flip",
+    "dropout",
+    "aid",
+    "simultaneous",
+    "g_first",
+    "accumulate",
+)
+PAIRED_KEYS = (*ADVERSARIAL_KEYS, "l1_weight", "l2_weight", "pairs", "validation", "encoder", "g_dropout")
+CLASSIFIER_KEYS = (
+    "labels", "unlabeled", "labelled_batch", "adversarial_weight", "consistency_weight", "confidence",
+    "teacher", "muon", "feature_matching", "encoder",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class TaskSpec:
+    """One row of the table."""
+
+    implementation: str  # its subclass of `Task`, as module:name
+    recipe: str  # the one to start from
+    # colours: photos, each the target of its own brightness; labelled: images of which some have a class
+    reads: Literal["images", "colours", "pairs", "labelled"]
+    networks: tuple[str, ...]  # the families that it can train
+    keys: tuple[str, ...]  # of the settings that only some tasks read, its own
+    model: Literal["generator", "translator", "classifier"]  # what the user gets
+    ships: Literal["g", "d"]  # the network inside that model
+    command: str  # the one that uses the model, with {} for its path
+
+    def load(self) -> Any:
+        """Imports the task's class, and with it torch."""
+        module, _, name = self.implementation.partition(":")
+        return getattr(import_module(module), name)
+
+
+TASKS = {
+    "generate": TaskSpec(
+        "ganforge.tasks.generate:Generate", "dcgan", "images", GENERATORS,
+        (*ADVERSARIAL_KEYS, "conditional", "energy_weight"), "generator", "g", "sample {}",
+    ),
+    "colorize": TaskSpec(
+        "ganforge.tasks.translate:Translate", "colorize", "colours", IMAGE_TO_IMAGE,
+        PAIRED_KEYS, "translator", "g", "colorize {} PHOTOS --out DIR",
+    ),
+    "translate": TaskSpec(
+        "ganforge.tasks.translate:Translate", "translate", "pairs", IMAGE_TO_IMAGE,
+        PAIRED_KEYS, "translator", "g", "translate {} PHOTOS --out DIR",
+    ),
+    "classify": TaskSpec(
+        "ganforge.tasks.classify:Classify", "semi", "labelled", CLASSIFIERS,
+        CLASSIFIER_KEYS, "classifier", "d", "classify {} IMAGES",
+    ),
+}  # fmt: skip
