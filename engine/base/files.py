@@ -71,9 +71,14 @@ def _publish(partial: Path, path: Path) -> None:
             raise
 
 
+def numbered(folder: Path, stem: str, suffix: str, number: int) -> Path:
+    """Return the path named `stem` for 1, `stem-2` for 2, and so on."""
+    return folder / (f"{stem}-{number}{suffix}" if number > 1 else stem + suffix)
+
+
 def unused(folder: Path, stem: str, suffix: str = "") -> Path:
-    """The first of `stem`, `stem-2`, `stem-3`... that `folder` does not hold."""
-    paths = (folder / f"{stem}{f'-{n}' if n > 1 else ''}{suffix}" for n in itertools.count(1))
+    """Return the first `numbered` path that is free."""
+    paths = (numbered(folder, stem, suffix, number) for number in itertools.count(1))
     return next(path for path in paths if not os.path.lexists(path))
 
 

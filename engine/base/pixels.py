@@ -24,6 +24,12 @@ def as_array(values: ArrayLike, what: str, dtype: DTypeLike | None = None) -> np
         raise UserError(f"the {what} must be numbers, all of one shape: {error}") from None
 
 
+def luma(rgb: np.ndarray) -> np.ndarray:
+    """Return the float32 brightness [...] of colours [..., 3 or 4], in their own units."""
+    red, green, blue = (rgb[..., channel] * np.float32(weight) for channel, weight in enumerate(LUMA))
+    return red + green + blue
+
+
 def sheet(images: np.ndarray, together: int = 1) -> np.ndarray:
     """[N, H, W, C] side by side on white, in rows, about as many across as down.
 

@@ -5,7 +5,7 @@ import io
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TextIO
@@ -46,6 +46,17 @@ def say(text: str) -> None:
     print(text.encode(errors="backslashreplace").decode(), file=Forgiving(sys.stderr))
 
 
+def printable(text: str) -> str:
+    """Return the text with escapes in place of control codes and of a file name's bytes that are no text."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def listed(names: Iterable[str], most: int = 8) -> str:
+    """Return such words as "a, b and 5 more"."""
+    names = list(names)
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
 def counted(number: int, noun: str, plural: str = "") -> str:
     """Return such words as "1 image" and "2,000 images"."""
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
@@ -56,15 +67,18 @@ def clock(seconds: float) -> str:
 
 
 @contextmanager
-def bar() -> Iterator[Callable[[float, str], None]]:
-    """Yields `show(fraction done, status)`. A file or a pipe gets occasional plain lines instead."""
+def bar(transient: bool = False) -> Iterator[Callable[[float, str], None]]:
+    """Yield `show(fraction done, status)`. A file or a pipe gets occasional plain lines instead of a bar.
+
+    A `transient` bar leaves nothing behind, on a terminal or in a file.
+    """
     stream: Any = Forgiving(sys.stderr)
     if not stream.isatty():
         started = due = time.monotonic()
 
         def line(done: float, status: str) -> None:
             nonlocal due
-            if (now := time.monotonic()) >= due or done >= 1:
+            if not transient and ((now := time.monotonic()) >= due or done >= 1):
                 say(f"{done:4.0%}  {status}")
                 due = now + max(10, (now - started) / 50)
 
@@ -77,8 +91,10 @@ def bar() -> Iterator[Callable[[float, str], None]]:
 
     status = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True))
     columns = (BarColumn(30), TaskProgressColumn(), status)
-    with Progress(
-        *columns, console=Console(file=stream), refresh_per_second=2, redirect_stdout=False
-    ) as live:
+    console = Console(file=stream)
+    live = Progress(
+        *columns, console=console, transient=transient, refresh_per_second=2, redirect_stdout=False
+    )
+    with live:
         task = live.add_task("", total=1)
         yield lambda done, text: live.update(task, completed=done, description=text)

@@ -4,7 +4,6 @@ import heapq
 import math
 import os
 from collections.abc import Collection, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from importlib.util import find_spec
 from itertools import chain
@@ -14,6 +13,7 @@ import torch
 
 from ganforge.base.errors import UserError
 from ganforge.base.limits import cpu_count, free_memory
+from ganforge.base.pool import ordered_map
 from ganforge.config.data import DataSettings, Say
 from ganforge.data.loaders.batches import Batches, take
 from ganforge.data.loaders.cache import Pixels, load_pixels
@@ -156,11 +156,9 @@ class Dataset:
                 return checksum(self._source.read(name))
             return 0
 
-        with ThreadPoolExecutor(self._workers) as pool:
-            parts = pool.map(
-                lambda first: list(map(one, names[first : first + 256])), range(0, len(names), 256)
-            )
-            yield from chain.from_iterable(parts)
+        parts = (names[first : first + 256] for first in range(0, len(names), 256))
+        with ordered_map(lambda part: list(map(one, part)), parts, self._workers) as done:
+            yield from chain.from_iterable(done)
 
     def _upload(self, pixels: Pixels) -> torch.Tensor:
         """A block at a time, so that the host never holds a second copy of the set."""

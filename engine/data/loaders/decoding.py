@@ -1,28 +1,21 @@
 """Decoding a whole source: a quick look to choose size and channels, then every image, in parallel."""
 
-import gc
 import math
-import multiprocessing
-import os
-import signal
 import statistics
-import sys
-import threading
 import warnings
-from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from concurrent.futures import BrokenExecutor
+from contextlib import suppress
 from functools import partial
-from itertools import chain, islice
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
-from rich.console import Console
-from rich.progress import Progress
 
 from ganforge.base.errors import UserError
 from ganforge.base.limits import cpu_count
+from ganforge.base.pool import ordered_map
+from ganforge.base.terminal import bar
 from ganforge.config.data import DataSettings
 from ganforge.data.images.decode import ImageSpec, Raw, Size, decode, has_colour, open_image, viewed
 from ganforge.data.images.ink import paper_of
@@ -127,43 +120,6 @@ def _decode_chunk(source: Source, spec: ImageSpec, indices: range) -> Chunk:
     return Chunk(b"".join(pixels), rows, skipped)
 
 
-_job: Callable[[range], Chunk]  # in a forked worker, which inherits it instead of being sent the source
-
-
-def _run_job(indices: range) -> Chunk:
-    return _job(indices)
-
-
-def _start_worker(job: Callable[[range], Chunk]) -> None:
-    def exit_with_parent() -> None:  # an orphan would hold the cache's lock for ever
-        multiprocessing.parent_process().join()  # type: ignore[union-attr]
-        os._exit(1)
-
-    global _job
-    _job = job
-    gc.freeze()  # collecting the parent's CUDA tensors here would crash
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=exit_with_parent, daemon=True).start()
-
-
-@contextmanager
-def _pool(job: Callable[[range], Chunk], workers: int) -> Iterator[tuple[Executor, Callable[[range], Chunk]]]:
-    # Small images spend most of their time holding the GIL, so processes win. Only Linux forks safely,
-    # and spawning would run the user's script again.
-    pool: Executor = ThreadPoolExecutor(workers)
-    if sys.platform == "linux" and workers > 1 and not multiprocessing.current_process().daemon:
-        pool, job = (
-            ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (job,)),
-            _run_job,
-        )
-    try:
-        yield pool, job
-    except BrokenExecutor:
-        raise UserError("A decoding process died, most likely out of memory. Set workers lower.") from None
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
 def decode_all(
     source: Source, spec: ImageSpec, image_bytes: int, workers: int, start: int = 0
 ) -> Iterator[Chunk]:
@@ -172,15 +128,13 @@ def decode_all(
     length = min(max(CHUNK_BYTES // max(image_bytes, sum(source.file_sizes) // count), 1), 256)
     starts = range(start, count, length)
     workers = max(min(workers or cpu_count(), len(starts)), 1)
-    console = Console(stderr=True)
-    bar = Progress(console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal)
-    with _pool(partial(_decode_chunk, source, spec), workers) as (pool, job):
-        futures = (pool.submit(job, range(first, first + length)) for first in starts)
-        ahead = deque(islice(futures, 2 * workers + 1))  # forks before the bar starts its thread
-        with bar:
-            task = bar.add_task(f"Decoding {count:,} images", total=count, completed=start)
-            while ahead:
-                chunk = ahead.popleft().result()
-                ahead.extend(islice(futures, 1))
-                bar.advance(task, len(chunk.rows))
+    parts = (range(first, first + length) for first in starts)
+    # Small images spend most of their time holding the GIL, so processes win.
+    decoding = ordered_map(partial(_decode_chunk, source, spec), parts, workers, fork=True)
+    try:
+        with decoding as chunks, bar(transient=True) as show:
+            for first, chunk in zip(starts, chunks, strict=True):
+                show((first + len(chunk.rows)) / count, f"Decoding {count:,} images")
                 yield chunk
+    except BrokenExecutor:
+        raise UserError("A decoding process died, most likely out of memory. Set workers lower.") from None

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
 
 from ganforge.base.errors import UserError
+from ganforge.base.terminal import listed
 from ganforge.config.data import DataSettings
 
 nfc = partial(unicodedata.normalize, "NFC")  # macOS stores "é" as two characters; keyboards type one
@@ -19,11 +20,6 @@ nfc = partial(unicodedata.normalize, "NFC")  # macOS stores "é" as two characte
 @lru_cache(1 << 14)
 def class_name(text: str) -> str:
     return nfc(os.fsencode(text).decode(errors="backslashreplace"))
-
-
-def listed(names: Iterable[str], most: int = 8) -> str:
-    names = list(names)
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def lot(name: str) -> float:

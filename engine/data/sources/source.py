@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from ganforge.base.errors import UserError
+from ganforge.base.terminal import listed, printable
 from ganforge.data.images.decode import Half, Marked, Pair, Raw
-from ganforge.data.sources.selection import class_notes, listed, nfc
+from ganforge.data.sources.selection import class_notes, nfc
 
 MAX_HASHED_BYTES = 4 << 30  # above this, reading everything would hold up a streamed start
 EXPECTED = "Expected a folder or zip of images (JPEG, PNG...), or of IDX, CIFAR binary, .gnt or .npy files."
@@ -32,11 +33,6 @@ def digest(*columns: Iterable[object]) -> str:
         while part := list(islice(column, 4096)):  # millions of strings at once would double the memory
             total.update(os.fsencode("\0".join(map(str, part)) + "\n"))
     return total.hexdigest()[:32]
-
-
-def printable(text: str) -> str:
-    """A file name can hold escape codes, or bytes that are no text."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 @dataclass
