@@ -53,7 +53,8 @@ def of_pictures(
     source: Source, tree: Tree, names: list[str], others: list[str], settings: DataSettings, classless: bool
 ) -> Layout:
     """`others` are the files that are no images. Partners and remarks go into `source`."""
-    guessing, found = settings.layout in ("auto", "inner-classes"), dict[str, str]()
+    guessing = settings.layout in ("auto", "inner-classes")
+    found: dict[str, str] = {}
     if settings.paired:
         names = pairs.targets(source, names, settings)
     folders = _by_folder(names)
@@ -74,7 +75,7 @@ def of_pictures(
     elif settings.paired:
         layout.places = {folder: Place(legacy.named_split(folder), "") for folder in folders}
     else:
-        layout.places = legacy.places(folders, settings.task)
+        layout.places = legacy.places(folders, settings.reads)
     _read_tables(layout, tree, others if guessing else [], settings, source.notes)
     if guessing and not layout.splits and len({place.split for place in layout.places.values()}) == 1:
         layout.splits = splits.numbered(layout.names)
@@ -85,31 +86,31 @@ def _read_tables(
     layout: Layout, tree: Tree, others: list[str], settings: DataSettings, notes: list[str]
 ) -> None:
     images = cache(lambda: tables.Images(layout.names, layout.split_of))
-    lists = [name for name in others if f"/{name.lower()}".endswith(tables.LISTS)]
-    if lists and len({place.split for place in layout.places.values()}) == 1:
+    undivided = len({place.split for place in layout.places.values()}) == 1
+    if undivided and (lists := list(filter(tables.HELD_OUT_LIST.fullmatch, others))):
         layout.splits = tables.listed_splits(tree, lists, images())
         layout.tables += lists if layout.splits else []
-    labelled = []
+
+    def adopt(table: tables.Assigned, folder: str) -> None:
+        if undivided:
+            layout.splits |= table.splits
+        if table.values is not None:  # where a table gives the classes, folders do not
+            layout.labels |= table.values
+            inside = (each for each in layout.places if f"{each}/".startswith(folder and folder + "/"))
+            layout.places |= {each: layout.places[each]._replace(label="") for each in inside}
+
     if settings.labels_file:
-        layout.labels, labelled = tables.given_labels(settings.labels_file, images(), notes), [""]
+        adopt(tables.given_labels(settings.labels_file, images(), notes), "")
     elif not settings.paired:
         own = [name for name in others if posixpath.basename(name) in tables.OWN_TABLES]
-        for table in sorted(own, key=len):  # an inner folder's table wins
+        for name in sorted(own, key=len):  # an inner folder's table wins
             try:
-                labels = tables.own_labels(tree, table, images(), notes)
+                table = tables.own_labels(tree, name, images(), notes)
             except UserError as error:
                 raise UserError(f"{error} To train without it, set layout=classes.") from None
-            if labels is not None:
-                layout.labels |= labels
-                layout.tables.append(table)
-                labelled.append(posixpath.dirname(table) + "/" * ("/" in table))
-    # Where a table gives the classes, folders do not.
-    inside = tuple(labelled)
-    layout.places |= {
-        folder: place._replace(label="")
-        for folder, place in layout.places.items()
-        if f"{folder}/".startswith(inside)
-    }
+            if table.values is not None or table.splits:
+                adopt(table, posixpath.dirname(name))
+                layout.tables.append(name)
     if layout.tables:
         notes.append(f"Read for classes or splits: {listed(layout.tables, 3)}")
 
@@ -118,10 +119,11 @@ def of_records(packs: dict[str, str], settings: DataSettings) -> Layout:
     """`packs` are files of records, with their kinds. Most say their split in their own names."""
     if settings.labels_file:
         raise UserError("labels_file gives the classes of image files, and this data has none. Unset it.")
-    folders, old = _by_folder(packs), settings.layout == "legacy"
+    folders = _by_folder(packs)
+    old = settings.layout == "legacy"
     layout = Layout(list(packs), [], {})
     layout.places = (
-        legacy.places(folders, settings.task) if old else splits.places(folders, settings.layout, False)
+        legacy.places(folders, settings.reads) if old else splits.places(folders, settings.layout, False)
     )
     for name, kind in packs.items():
         stem = re.sub("(?i)data_batch", "train", re.sub("(?i)t10k", "test", posixpath.basename(name)))

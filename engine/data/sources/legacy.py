@@ -20,10 +20,11 @@ def named_split(folder: str) -> str:
     return next((SPLITS[word] for each in parts for word in (each[0], each[-1]) if word in SPLITS), "train")
 
 
-def places(folders: Collection[str], task: str) -> dict[str, Place]:
+def places(folders: Collection[str], reads: str) -> dict[str, Place]:
     """Reads paths as [wrapping folders/][split/][class/]anything."""
-    splits = SPLITS | dict.fromkeys(("labeled", "labelled") if task == "classify" else (), "train")
-    paths, depth = {folder: folder.split("/") if folder else [] for folder in folders}, 0
+    splits = SPLITS | dict.fromkeys(("labeled", "labelled") if reads == "labelled" else (), "train")
+    paths = {folder: folder.split("/") if folder else [] for folder in folders}
+    depth = 0
     while True:
         tops = {path[depth] for path in paths.values() if len(path) > depth}
         found = {splits.get(top.lower()) for top in tops}

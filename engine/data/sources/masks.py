@@ -203,7 +203,8 @@ def find(tree: Tree, folders: dict[str, list[str]], paired: bool) -> dict[str, s
         )
 
     def doubt(group: Group) -> Ambiguous:
-        cure = f"leave them out with exclude={group.folder}"
+        worded = (part for part in group.folder.split("/") if made_of(part, MASKS))
+        cure = f"leave them out with exclude={next(worded, group.folder)}"
         return Ambiguous(f"The images in {group.folder}, such as {group.files[0]}, may be masks.", cure)
 
     match = _matcher(besides(flat + detailed) if detailed else [])

@@ -179,9 +179,11 @@ def _from_tree(title: str, tree: Tree, only: str | None, settings: DataSettings,
         source.wrapper = _wrapper(
             [name for name in layout.names if layout.split_of(name) == "train"] or every
         )
-    if ignored := [name for name in others if name not in layout.masks and name not in layout.tables]:
+    given = {os.path.basename(settings.labels_file), os.path.basename(settings.class_names)}
+    unread = (name for name in others if name not in layout.masks and name not in layout.tables)
+    if ignored := [name for name in unread if posixpath.basename(name) not in given]:
         unused = not settings.labels_file and any(suffix_of(name) == "csv" for name in ignored)
-        source.notes.append(f"Ignored: {listed(ignored, 3)}" + " (see labels_file)" * unused)
+        source.notes.append(f"Ignored: {listed(ignored, 3)}{' (see labels_file)' if unused else ''}")
 
     chosen = set(by_patterns([*layout.names, *layout.pile], settings)) if settings.patterns else None
     names, pile = ([n for n in each if chosen is None or n in chosen] for each in (layout.names, layout.pile))
@@ -250,12 +252,17 @@ def open_source(
 ) -> Source:
     """List the chosen images. The folders in `exclude` are never searched.
 
-    A pattern that matches nothing is refused, unless it is a stored run's, for which callers are `lenient`.
+    A setting that has no effect is refused, unless it is a stored run's, for which callers are `lenient`.
     """
     piled = settings.reads == "labelled" and settings.unlabeled
     source = (_with_pile if piled else _listed)(data, settings, exclude, say)
     for key, pattern in () if lenient else source.unmatched:
         raise UserError(f"The pattern {pattern!r} of {key} matches nothing in {source.title}. Change it.")
+    if source.paired_by_folder and settings.pairs != "auto" and not lenient:
+        raise UserError(
+            f"pairs={settings.pairs} does not apply: {source.title} has folders of inputs and of targets. "
+            "Set pairs=auto. To learn the other direction, exchange the folders' names."
+        )
     source.whole = settings.reads != "labelled"
     if settings.paired:
         pairs.prepare(source, settings)

@@ -59,6 +59,7 @@ def targets(source: Source, names: list[str], settings: DataSettings) -> list[st
             break
     else:
         return names
+    source.paired_by_folder = not exact
     alone = dict.fromkeys(others, "in neither the inputs' folder nor the targets'")
     for stem in inputs | outputs:
         if len(outputs[stem]) == len(inputs[stem]) == 1:
@@ -158,7 +159,8 @@ def _toned(pictures: np.ndarray) -> bool:
 def prepare(source: Source, settings: DataSettings) -> None:
     """Make `source.read` give what the task trains on. A colouriser makes its own inputs."""
     read, partners = source.read, source.partners
-    asked, right = settings.pairs in ("left-right", "right-left"), settings.pairs != "right-left"
+    asked = settings.pairs in ("left-right", "right-left") and not source.paired_by_folder
+    right = settings.pairs != "right-left"  # the target's half
     if settings.reads == "pairs" and partners:
         source.read, source.whole = lambda name: Pair(read(name), read(partners[name])), False
         return

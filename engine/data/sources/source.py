@@ -52,6 +52,7 @@ class Source:
     stamp: str = ""  # changes when any file in use does; empty for data in memory, which needs no cache
     splits: set[str] = field(default_factory=set)  # that the data has, whichever is in use
     partners: dict[str, str] = field(default_factory=dict)  # a target's name: its input's
+    paired_by_folder: bool = False  # so that `pairs` has nothing to decide
     input_half: str = "none"  # left or right, if each image holds a pair
     wrapper: str = ""  # the folders that hold every training image, as in a zip of a folder
     marks: str = ""  # a digest of the masks that steer crops

@@ -34,7 +34,8 @@ def places(folders: Iterable[str], layout: str, classless: bool) -> dict[str, Pl
         found = [(folder, "train", tuple(filter(None, folder.split("/")))) for folder in folders]
     else:
         found = list(_walk(root, Step(), careful=layout == "auto" and not classless))
-    paths, depth = [rest for _, split, rest in found if rest or split == "train"], 0
+    paths = [rest for _, split, rest in found if rest or split == "train"]
+    depth = 0
     while paths and all(len(rest) > depth + 1 and rest[depth] == paths[0][depth] for rest in paths):
         depth += 1
     at = -1 if layout == "inner-classes" else depth
@@ -67,13 +68,15 @@ def _walk(node: Node, at: Step, careful: bool) -> Iterator[tuple[str, str, tuple
     beside = OTHER if "train" in splits.values() else at.split
     if "" in node:
         yield "/".join(at.path), beside, at.rest
-    kinds = Counter(split for split, _ in {split_name(name) for name in splits})
+    spellings = {split_name(name) for name in splits}
+    several = len(spellings) > len({split for split, _ in spellings})  # some split has more than one folder
     above = at.rest if at.forked else ()
     for name, child in inner.items():
-        own, alone = splits.get(name, beside), len(inner) - len(splits) == 1
+        own = splits.get(name, beside)
+        alone = len(inner) - len(splits) == 1
         repeats = (name,) == at.path[-1:] or split_name(name) == (at.split, ())
-        if name in splits and max(kinds.values()) > 1 and split_name(name).rest:
-            rest = (*above, "_".join(_spelt(name)))  # trainA and trainB hold a class too
+        if name in splits and several and split_name(name).rest and (own, ()) not in spellings:
+            rest = (*above, "_".join(_spelt(name)))  # trainA names a class; train_extra beside train does not
         elif name in splits or own == OTHER != at.split or (alone and (repeats or made_of(name, FILLERS))):
             rest = above
         else:
@@ -89,14 +92,39 @@ def _spelt(name: str) -> list[str]:
     return [name[name.lower().rfind(word) :][: len(word)] for word in split_name(name).rest]
 
 
-def _below(name: str, node: Node) -> frozenset[str]:
-    """The subfolders that could be classes, past any that only wrap them."""
+def _unwrapped(name: str, node: Node) -> Node:
+    """Return the folder's contents, past any folders that only wrap them."""
     while len(node) == 1:
         [(only, child)] = node.items()
         if not (only == name or made_of(only, FILLERS) or split_name(only) == (split_name(name).split, ())):
             break
         name, node = only, child
-    return frozenset(node) - {""}
+    return node
+
+
+def _below(name: str, node: Node) -> frozenset[str]:
+    """Return the subfolders that could be classes."""
+    return frozenset(_unwrapped(name, node)) - {""}
+
+
+def _refuse_twins(inner: Node) -> None:
+    """Refuse would-be classes that hold the same subfolders, directly or in a training split of their own."""
+    below = {}
+    for name, child in inner.items():
+        if _divided(node := _unwrapped(name, child)):
+            trains = (_below(each, node[each]) for each in node if split_name(each).split == "train")
+            below[name] = frozenset().union(*trains)
+        else:
+            below[name] = frozenset(node) - {""}
+    twins = Counter(each for each in below.values() if len(each) > 1)
+    few = combinations(twins, 2) if len(inner) <= 8 else ()  # a small split may lack some classes
+    shared = [each for each, count in twins.items() if count > 1] + [a for a, b in few if a < b or b < a]
+    if shared:
+        raise Ambiguous(
+            f"The folders {listed(name for name in inner if below[name] & shared[0])} hold the same "
+            f"subfolders ({listed(sorted(shared[0]), 3)}), so they may be splits or separate sets.",
+            "give one as DATA, or use them all with layout=inner-classes",
+        )
 
 
 def _divided(names: Collection[str]) -> bool:
@@ -147,15 +175,8 @@ def _splits(inner: Node, careful: bool) -> dict[str, str]:
     nested = [name for name in inner if below[name]]
     if len(nested) == 1 and nested[0] in trains and len(below[nested[0]]) > 1:
         doubt(nested, "the training split")
-    twins = Counter(each for each in below.values() if len(each) > 1 and not _divided(each))
-    few = combinations(twins, 2) if len(inner) <= 8 else ()  # a small split may lack some classes
-    shared = [each for each, count in twins.items() if count > 1] + [a for a, b in few if a < b or b < a]
-    if careful and shared:
-        raise Ambiguous(
-            f"The folders {listed(name for name in inner if below[name] & shared[0])} hold the same "
-            f"subfolders ({listed(sorted(shared[0]), 3)}), so they may be splits or separate sets.",
-            "give one as DATA, or use them all with layout=inner-classes",
-        )
+    if careful:
+        _refuse_twins(inner)
     return {}
 
 

@@ -100,6 +100,7 @@ LAYOUTS = {
     "splits in names": ("train_{}.jpg test_{}.jpg", NONE, 0, 3),
     "CASIA": (each("HWDB_Train/Train/@/{}.png HWDB_Test/Test/@/{}.png", "a", "b"), TWO, 0, 6),
     "selected": (each("Selected_to_train/@/{}.png Selected_to_test/@/{}.png", "a", "b"), TWO, 0, 6),
+    "extra training": (each("train/@/{}.jpg train_extra/@/{}.jpg val/@/{}.jpg", "a"), {"a": 6}, 0, 3),
     "CycleGAN": (each("@A/{}.jpg @B/{}.jpg", "train", "test"), {"A": 3, "B": 3}, 0, 6),
     "awkward classes": (
         each("@/{}.png", "train", "test_tube", "mask"), {"train": 3, "test_tube": 3, "mask": 3}, 0, 0
@@ -124,6 +125,13 @@ def test_a_public_layout_is_read_with_no_settings(name, tmp_path):
         (each("@/{}.jpg", "train", "test", "a"), "may be splits", {"layout": "classes"}, 9),
         (each("x/@/{}.jpg y/@/{}.jpg", "a", "b"), "same subfolders", {"include": ("x",)}, TWO),
         (each("x/@/{}.jpg y/@/{}.jpg", "a", "b"), "same subfolders", {"layout": "inner-classes"}, 12),
+        (
+            each("x/@/{}.jpg y/train/@/{}.jpg y/test/@/{}.jpg", "a", "b"),
+            "same subf",
+            {"include": ("y",)},
+            TWO,
+        ),
+        ("a/{}.jpg !gt/a/{}/x.png", "exclude=gt\\.", {"exclude": ("gt",)}, 3),
         ("a/{}.jpg !b/{}.png", "b/0.png, may be masks", {"layout": "classes"}, TWO),
         ("a/{}.jpg b/{}.jpg !mask/{}.png", "may be masks", {"exclude": ("mask",)}, TWO),
         ("images/{}.jpg labels/{}.jpg", "may be masks", {"exclude": ("labels",)}, NONE),
@@ -152,9 +160,10 @@ def test_a_grey_photo_beside_its_jpeg_is_kept(user):
     assert user.inspect().count == 6 and user.inspect(layout="legacy").count == 3
 
 
-def test_lists_hold_images_out(tmp_path):
+@pytest.mark.parametrize("name", ["test.txt", "autosplit_test.txt", "images_test.txt", "TestImages.txt"])
+def test_lists_hold_images_out(name, tmp_path):
     (build(tmp_path, "JPEGImages/00{}.jpg") / "ImageSets/Main").mkdir(parents=True)
-    (tmp_path / "ImageSets/Main/test.txt").write_text("001\r\n")
+    (tmp_path / "ImageSets/Main" / name).write_text("001\r\n")
     assert opened(tmp_path).names == ["JPEGImages/000.jpg", "JPEGImages/002.jpg"]
     assert opened(tmp_path, split="test").names == ["JPEGImages/001.jpg"]
 
@@ -211,6 +220,17 @@ def test_pairs_by_letter_or_by_mask_and_no_picture_is_halved_on_a_guess(user):
         assert (report.own_sizes, report.channels) == ({(64, 32): 3}, channels)
     with pytest.raises(UserError, match=r"no seam.*pairs=left-right"):
         opened(user.root / "wide/train_img", task="translate")
+
+
+@pytest.mark.parametrize(
+    ("task", "pairs"), [("translate", "right-left"), ("translate", "photo-mask"), ("colorize", "left-right")]
+)
+def test_pairs_is_refused_beside_folders_of_inputs_and_targets(task, pairs, tmp_path):
+    build(tmp_path, "input/{}.jpg target/{}.jpg")
+    with pytest.raises(UserError, match=f"pairs={pairs} does not apply"):
+        opened(tmp_path, task=task, pairs=pairs)
+    stored = open_source(tmp_path, DataSettings(task=task, pairs=pairs), (), print, lenient=True)
+    assert len(stored.partners) == 3 and stored.input_half == "none"
 
 
 @pytest.mark.parametrize("fit", ["crop", "patch"])

@@ -38,6 +38,8 @@ def test_every_spelling_of_a_table_gives_the_same_labels(text, user):
     [
         ("000.png,a\n000.png,b\n", "Line 2 .* gives '000.png' 'b'; it already has 'a'"),
         ("file,x,y\n000.png,a,b\n", "head the right one 'label'"),
+        ("file_name,text\n000.png,a cat\n001.png,a dog\n", "needs a label"),
+        ("photo;Caption\n000.png;a cat\n", "needs a label"),
         ("file,label\nother.png,a\n", "No column"),
         ("file,label,x\n000.png,,1\n", "'label' .* is empty"),
         ("file,label\n000.png,caf\udce9\n", "Line 2 .* not UTF-8"),
@@ -66,9 +68,34 @@ def test_a_folders_own_table_gives_classes_unless_it_holds_captions(user):
         user.numbered(2, split + "/shard/{}.png")
     user.put("train/metadata.csv", b"file_name,text\nshard/0.png,a cat\n")
     assert labels(user) == ["shard", "shard"]
+    user.put("train/metadata.csv", b"file_name,blurry,checked\nshard/0.png,1,0\n")
+    assert labels(user) == ["shard", "shard"]
     user.put("train/metadata.csv", b"file_name,label\nshard/0.png,a\nshard/1.png,b\n")
     user.put("test/metadata.jsonl", json.dumps({"file_name": "shard/1.png", "label": 7}).encode())
     assert labels(user) == ["a", "b"] and user.inspect(split="test").classes == {"7": 1}
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("labels.csv", "id,Split,kind\n000,train,x\n001,Test,y\n002,valid,y\n", "x"),
+        ("metadata.csv", "file_name,label,split\n000.png,x,train\n001.png,y,test\n002.png,y,val\n", "x"),
+        ("metadata.csv", "file_name,split\na/001.png,test\na/002.png,val\n", "a"),
+        (
+            "metadata.jsonl",
+            '{"file_name":"001.png","split":"test"}\n{"file_name":"002.png","split":"val"}',
+            "a",
+        ),
+    ],
+)
+def test_a_column_of_splits_holds_images_out(name, text, expected, user):
+    user.numbered(3, "a/{:03}.png")
+    table = user.put(name, text.encode())
+    settings = {"labels_file": str(table)} if name == "labels.csv" else {}
+    report = user.inspect(**settings)
+    assert (report.source.names, report.classes) == (["a/000.png"], {expected: 1})
+    assert "Ignored" not in "".join(report.lines())
+    assert user.inspect(split="test", **settings).source.names == ["a/001.png"]
 
 
 @pytest.mark.parametrize("text", ["0,五\n1,九\n", "character;code;value\r\n九;1;9\r\n五;0;5\r\n十;3;10\r\n"])
