@@ -6,5 +6,5 @@ class UserError(Exception):
 
 
 def first_line(error: BaseException) -> str:
-    """Of a library's error, to quote in a message."""
+    """Return the type and first line of a library's error, to quote in a message."""
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"

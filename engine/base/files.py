@@ -59,7 +59,7 @@ def create(path: Path, data: bytes, *, sync: bool = True) -> None:
 
 
 def _publish(partial: Path, path: Path) -> None:
-    """A rename would replace what is there; a link and an exclusive open both fail instead."""
+    """Give `partial` the name `path`. A rename would replace what is there; a link fails instead."""
     try:
         os.link(partial, path)
     except OSError:  # FAT, exFAT and many network drives have no links
@@ -98,7 +98,7 @@ def refuse_unwritable(folder: Path) -> None:
 
 
 def folder_names(texts: Sequence[str]) -> list[str]:
-    """Each text as one visible part of a path. What could not be that is percent-encoded."""
+    """Return each text as one visible part of a path, percent-encoded where it could not be that."""
     unsafe = r'[<>:"/\\|?*\x00-\x1f]|^\.|[. ]$' if sys.platform == "win32" else r"[/\x00]|^\."
     alike = Counter(text.lower() for text in texts if sys.platform != "linux")  # one folder to the others
 

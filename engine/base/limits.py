@@ -12,7 +12,7 @@ CGROUP = Path("/sys/fs/cgroup")  # a container sees its own limits here, in the 
 
 
 def _numbers(*files: str) -> list[int]:
-    """The integers in these control files; none if a file is absent or says "max"."""
+    """Return the integers in these control files, or none if a file is absent or says "max"."""
     with suppress(OSError, ValueError):
         return [int(word) for file in files for word in (CGROUP / file).read_text().split()]
     return []
@@ -25,12 +25,12 @@ def cpu_count() -> int:
 
 
 def core_count() -> int:
-    """Arithmetic gains nothing from a core's second thread."""
+    """Return the usable physical cores, since arithmetic gains nothing from a core's second thread."""
     return min(cpu_count(), psutil.cpu_count(logical=False) or math.inf)  # type: ignore[return-value]
 
 
 def free_memory() -> int:
-    """Bytes of host memory. A container's own usage counts the file cache, so ours is subtracted instead."""
+    """Return the free bytes. A container's own usage counts the file cache, so ours is subtracted instead."""
     limits = _numbers("memory.max") + _numbers("memory/memory.limit_in_bytes")
     used = psutil.Process().memory_info().rss
     return max(min([psutil.virtual_memory().available, *(limit - used for limit in limits)]), 0)

@@ -4,6 +4,7 @@ import io
 import math
 import zlib
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -31,7 +32,7 @@ def luma(rgb: np.ndarray) -> np.ndarray:
 
 
 def sheet(images: np.ndarray, together: int = 1) -> np.ndarray:
-    """[N, H, W, C] side by side on white, in rows, about as many across as down.
+    """Return [N, H, W, C] as a contact sheet on white, with about as many images across as down.
 
     No row ends within a run of `together`.
     """
@@ -53,24 +54,29 @@ def pixels_of(image: Image.Image) -> np.ndarray:
 
 
 def opaque(image: Image.Image) -> Image.Image:
-    """In RGB, on white."""
+    """Return the image in RGB, with white behind its transparency."""
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
 
 
 def alike(*images: np.ndarray) -> list[np.ndarray]:
-    """Images [H, W, C] in the channels of the one that has most, so that they can share a picture."""
+    """Return images [H, W, C] in the channels of the one that has most, so that they can share a picture."""
     mode = as_image(max(images, key=lambda image: image.shape[2])).mode
     return [pixels_of(as_image(image).convert(mode)) for image in images]
 
 
+def encoded(image: Image.Image, format: str, **options: Any) -> bytes:
+    """Return the image as a file, with Pillow's options for that format."""
+    image.save(file := io.BytesIO(), format, **options)
+    return file.getvalue()
+
+
 def png(image: np.ndarray) -> bytes:
-    """On photos and samples, coding only runs is half as fast again as the full search, and as small."""
-    as_image(image).save(buffer := io.BytesIO(), "PNG", compress_type=zlib.Z_RLE)
-    return buffer.getvalue()
+    # On photos and samples, coding only runs is half as fast again as the full search, and as small.
+    return encoded(as_image(image), "PNG", compress_type=zlib.Z_RLE)
 
 
 def _paletted(frame: np.ndarray) -> Image.Image:
-    """Choosing the palette from every pixel would take twenty times as long as drawing them."""
+    """Quantise a frame. A palette chosen from every pixel would take twenty times as long as drawing them."""
     if frame.shape[-1] == 1:
         return as_image(frame)
     image = opaque(as_image(frame))
@@ -79,8 +85,8 @@ def _paletted(frame: np.ndarray) -> Image.Image:
 
 
 def gif(frames: Iterable[np.ndarray]) -> bytes:
-    """An endless loop. Each frame has a palette of its own."""
+    """Return an endlessly looping GIF, in which each frame has a palette of its own."""
     images = map(_paletted, frames)
-    options = {"save_all": True, "append_images": images, "duration": FRAME_MILLISECONDS, "loop": 0}
-    next(images).save(buffer := io.BytesIO(), "GIF", **options)
-    return buffer.getvalue()
+    return encoded(
+        next(images), "GIF", save_all=True, append_images=images, duration=FRAME_MILLISECONDS, loop=0
+    )

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 
 def stop_signals() -> list[signal.Signals]:
-    """Ctrl-C, `kill` and a lost terminal, less those that this platform lacks or that `nohup` ignores."""
+    """Return SIGINT, SIGTERM and SIGHUP, less those that this platform lacks or that `nohup` ignores."""
     named = (s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP"))
     return [s for s in named if signal.getsignal(s) not in (signal.SIG_IGN, None)]
 

@@ -42,7 +42,7 @@ class Forgiving:
 
 
 def say(text: str) -> None:
-    """Bytes of a name that are not UTF-8 are escaped, since a notebook's stream would refuse them."""
+    """Print a line on stderr, escaping bytes that are not UTF-8, which a notebook's stream would refuse."""
     print(text.encode(errors="backslashreplace").decode(), file=Forgiving(sys.stderr))
 
 

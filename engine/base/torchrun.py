@@ -4,7 +4,7 @@ import os
 
 
 def torchrun_place() -> tuple[int, int, int, int] | None:
-    """Its rank and the number of ranks: in all, and then on this machine."""
+    """Return the rank, world size, local rank and local world size, or None outside torchrun."""
     try:
         rank, size, local_rank, local_size = (
             int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")

@@ -2,8 +2,8 @@
 
 import io
 import math
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -28,7 +28,7 @@ SIDE_BY_SIDE = 1.8  # times its height is the least width of an image that is ta
 
 
 class Half(NamedTuple):
-    """Of an image that holds two."""
+    """The left or right half of an image that holds an input and its target."""
 
     whole: "Raw"
     right: bool
@@ -69,7 +69,7 @@ class ImageSpec(NamedTuple):
 
     @property
     def plain(self) -> bool:
-        """The picture is no more than a smoothly resized part of the image."""
+        """Tell whether the picture is no more than a smoothly resized part of the image."""
         return self.fit != "ink" and self.resample == "smooth"
 
     @property
@@ -77,8 +77,23 @@ class ImageSpec(NamedTuple):
         return (0,) * 4 if self.channels == 4 else (self.background,) * self.channels
 
 
+@contextmanager
+def damage_refused() -> Iterator[None]:
+    """Turn whatever Pillow raises on a user's bytes into a `UserError` that gives the cause."""
+    try:
+        yield
+    except (UserError, MemoryError):
+        raise
+    except Image.UnidentifiedImageError:
+        raise UserError("not an image, or one in a format that must first be converted to JPEG") from None
+    except Image.DecompressionBombError:
+        raise UserError(f"over the limit of {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels") from None
+    except Exception as error:  # Pillow's readers raise a dozen types on damaged input
+        raise UserError(f"damaged: {error}") from None
+
+
 def open_image(raw: Raw) -> Image.Image:
-    """Reads the header alone. Of a half it is the whole's, and of a pair the target's."""
+    """Open an image by its header alone: for a half, the whole image, and for a pair, the target."""
     if isinstance(raw, Half | Pair | Marked):
         return open_image(raw[0])
     if isinstance(raw, np.ndarray):
@@ -87,13 +102,13 @@ def open_image(raw: Raw) -> Image.Image:
 
 
 def has_colour(picture: np.ndarray) -> bool:
-    """Of uint8 [H, W, 3]. Grey that was saved as colour keeps a trace of it."""
+    """Tell whether uint8 [H, W, 3] has more colour than the trace that grey keeps when saved as colour."""
     red, green, blue = picture.astype(np.int16).transpose(2, 0, 1)
     return max(np.abs(red - green).max(), np.abs(blue - green).max()) > 3
 
 
 def continuous(image: Image.Image) -> bool:
-    """Whether the picture runs on across its middle, where two pictures side by side have a seam."""
+    """Tell whether the picture runs on across its middle, where two pictures side by side have a seam."""
     middle = image.width // 2
     if middle < 4:
         return False
@@ -106,21 +121,19 @@ def continuous(image: Image.Image) -> bool:
 
 @lru_cache(16)
 def grey_curve(profile: bytes | None) -> np.ndarray | None:
-    """The sRGB level of each of the 256 levels of a grey profile."""
+    """Return the sRGB level of each of a grey ICC profile's 256 levels, or None for any other profile."""
     if profile and profile[16:20] == b"GRAY":
         with suppress(OSError, ImageCms.PyCMSError):
-            source, ramp = ImageCms.ImageCmsProfile(io.BytesIO(profile)), Image.frombytes("L", (256, 1), RAMP)
+            source, srgb = ImageCms.ImageCmsProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB")
             exact = ImageCms.Flags.NOOPTIMIZE  # its shortcut is many levels out in the shadows
-            transform = ImageCms.buildTransform(
-                source, ImageCms.createProfile("sRGB"), "L", "RGB", flags=exact
-            )
-            return np.asarray(transform.apply(ramp))[0, :, 1]
+            transform = ImageCms.buildTransform(source, srgb, "L", "RGB", flags=exact)
+            return np.asarray(transform.apply(Image.frombytes("L", (256, 1), RAMP)))[0, :, 1]
     return None
 
 
 @lru_cache(16)
 def to_srgb(profile: bytes | None, mode: str) -> Callable[[Image.Image], Image.Image] | None:
-    """None where there is nothing to do. Viewers ignore a broken profile, and so does this."""
+    """Return the conversion to sRGB, or None if none is needed. Like viewers, it ignores a broken profile."""
     if (curve := grey_curve(profile)) is not None and mode in ("L", "RGBA"):
         table = curve.tolist() if mode == "L" else [*curve.tolist() * 3, *RAMP]
         return lambda image: image.point(table)
@@ -134,33 +147,37 @@ def to_srgb(profile: bytes | None, mode: str) -> Callable[[Image.Image], Image.I
 
 
 def shown_levels(levels: np.ndarray, profile: bytes | None) -> np.ndarray:
-    """Exact grey levels from 0 to 255, through a grey profile. Rounding them first would band the shadows."""
+    """Return float levels from 0 to 255 through a grey profile. Rounding first would band the shadows."""
     curve = grey_curve(profile)
     return levels if curve is None else np.interp(levels, np.arange(256), curve).astype(np.float32)
 
 
 def orientation(image: Image.Image) -> int:
-    """EXIF's: 1 is upright, and 5 to 8 exchange width and height."""
+    """Return the EXIF orientation: 1 is upright, and 5 to 8 exchange width and height."""
     with suppress(Exception):  # as in `deep.upright`
         return image.getexif().get(ExifTags.Base.Orientation, 1)
     return 1
 
 
 def _reduce(image: Image.Image, spec: ImageSpec) -> tuple[float, ...] | None:
-    """Have a JPEG decode at down to 1/8 scale, for much less work. Its last row and column may then be
-    partial, so this returns the left, top, width and height of the true picture, once it is upright."""
-    side, whole = math.ceil(1.4 * max(spec.size)), image.size  # the margin leaves antialiasing to the filter
+    """Have a JPEG decode at down to 1/8 scale, and return the left, top, width and height of its picture.
+
+    The last row and column may then be partial, which the box leaves out once the image is upright.
+    """
+    whole = image.size
+    side = math.ceil(1.4 * max(spec.size))  # the margin leaves antialiasing to the filter
     if not (drafted := image.draft(None, (side, side))) or image.size == whole:
         return None
-    turn, extent = orientation(image), drafted[1][2:]
+    turn = orientation(image)
     step = -1 if turn in (5, 6, 7, 8) else 1
-    (width, height), (columns, rows) = extent[::step], image.size[::step]
+    (width, height), (columns, rows) = drafted[1][2:][::step], image.size[::step]
     return (columns - width) * (turn in (2, 3, 6, 7)), (rows - height) * (turn in (3, 4, 7, 8)), width, height
 
 
-def _plain(raw: Raw, image: Image.Image, spec: ImageSpec, maybe_mask: bool) -> Image.Image:
-    """Upright, 8-bit and sRGB, with the channels of `spec`; ink is grey."""
-    narrowed, profile = deep.is_colour(image), image.info.get("icc_profile")
+def _as_displayed(raw: Raw, image: Image.Image, spec: ImageSpec, maybe_mask: bool) -> Image.Image:
+    """Return the image upright, 8-bit and sRGB, with the channels of `spec`. Ink is always grey."""
+    narrowed = deep.is_colour(image)
+    profile = image.info.get("icc_profile")
     deep.upright(image)
     if maybe_mask and (image.mode.startswith("I") or image.getcolors(256)):
         raise UserError("a mask, judging by its few colours and the photo of the same name")
@@ -168,7 +185,8 @@ def _plain(raw: Raw, image: Image.Image, spec: ImageSpec, maybe_mask: bool) -> I
         values = deep.values(image, lambda: open_image(raw))
         low, high = file_range(values, spec.white_level)
         if grey_curve(profile) is not None:
-            values, high, profile = shown_levels(values * (255 / high), profile), 255, None
+            values, high = shown_levels(values * (255 / high), profile), 255
+            profile = None  # it has now been applied
         image = Image.fromarray(to_uint8(values, low, high))
     elif narrowed and 0 < np.asarray(image)[..., :3].max() < 16:
         raise UserError("16-bit colour that uses 12 bits at most would be black: set white_level")
@@ -186,7 +204,7 @@ def _plain(raw: Raw, image: Image.Image, spec: ImageSpec, maybe_mask: bool) -> I
 def placement(
     size: tuple[float, float], spec: ImageSpec, at: tuple[float, float] = CENTRE
 ) -> tuple[tuple[float, ...], Size]:
-    """The box (left, top, right, bottom) of an image that is used, and the size that it is scaled to."""
+    """Return the box (left, top, right, bottom) of an image that is used, and the size that it becomes."""
     (w, h), (width, height) = size, spec.size
     if spec.fit == "stretch":
         return (0, 0, w, h), spec.size
@@ -203,7 +221,7 @@ def placement(
 
 
 def window(picture: np.ndarray, spec: ImageSpec, at: tuple[float, float] = CENTRE) -> np.ndarray:
-    """The patch of a decoded picture that lies `at` these fractions across and down; else all of it."""
+    """Return the patch of a decoded picture `at` these fractions across and down. Other fits give it all."""
     left, top, right, bottom = placement((picture.shape[1], picture.shape[0]), spec, at)[0]
     return picture[int(top) : int(bottom), int(left) : int(right)]
 
@@ -217,35 +235,27 @@ def _half(image: Image.Image, which: Half, spec: ImageSpec) -> Image.Image:
             )
 
     check(max(image.size), min(image.size))  # most are refused before they are decoded and turned
-    check(*(image := _plain(which, image, spec, False)).size)
+    check(*(image := _as_displayed(which, image, spec, False)).size)
     left = (image.width - image.width // 2) * which.right
     return image.crop((left, 0, left + image.width // 2, image.height))
 
 
 def viewed(raw: Raw, spec: ImageSpec, maybe_mask: bool) -> tuple[Image.Image, Size, tuple[float, ...] | None]:
-    """The image before it is fitted, its own size, and what `_reduce` returns.
+    """Return the image before it is fitted, its own size, and the box that `_reduce` returns.
 
     Raises `UserError` with the reason if the image cannot be used.
     """
-    try:
+    with damage_refused():
         image = open_image(raw)
         native = image.size
         if isinstance(raw, Half):
             return (half := _half(image, raw, spec)), half.size, None
         reduced = _reduce(image, spec) if spec.fit != "patch" and spec.plain else None
-        return _plain(raw, image, spec, maybe_mask), native, reduced
-    except (UserError, MemoryError):
-        raise
-    except Image.UnidentifiedImageError:
-        raise UserError("not an image, or one in a format that must first be converted to JPEG") from None
-    except Image.DecompressionBombError:
-        raise UserError(f"over the limit of {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels") from None
-    except Exception as error:  # Pillow's readers raise a dozen types on damaged input
-        raise UserError(f"damaged: {error}") from None
+        return _as_displayed(raw, image, spec, maybe_mask), native, reduced
 
 
 def decode(raw: Raw, spec: ImageSpec, maybe_mask: bool = False) -> tuple[np.ndarray, Size]:
-    """uint8 [H, W, C], and the image's own size. An image that patches are cut from keeps that size."""
+    """Return uint8 [H, W, C] and the image's own size. An image that patches are cut from keeps that size."""
     if not isinstance(raw, Pair):
         picture, native, _ = _fitted(raw, spec, maybe_mask)
         if spec.colourful and not has_colour(picture):
@@ -265,23 +275,22 @@ def decode(raw: Raw, spec: ImageSpec, maybe_mask: bool = False) -> tuple[np.ndar
 
 
 def _points(raw: Raw, size: Size) -> marks.Points:
-    """What is marked on a photo of this upright size."""
+    """Return the points that masks and outlines mark on a photo of this upright size."""
     found = [np.empty((0, 2))]
     for name, file in raw.files.items() if isinstance(raw, Marked) else ():
         try:
-            outlined = name.lower().endswith(".json")
-            found.append(
-                marks.outlines(file) if outlined else marks.marked(deep.upright(open_image(file)), size)
-            )
-        except MemoryError:
-            raise
-        except Exception as error:  # as in `viewed`
-            raise UserError(f"its mask {name} is damaged: {error}") from None
+            with damage_refused():
+                if name.lower().endswith(".json"):
+                    found.append(marks.outlines(file))
+                else:
+                    found.append(marks.marked(deep.upright(open_image(file)), size))
+        except UserError as error:
+            raise UserError(f"its mask {name} is unusable ({error})") from None
     return np.concatenate(found)
 
 
 def _surroundings(points: marks.Points, whole: Size, patch: Size) -> tuple[int, int, int, int]:
-    """The box in which every patch reaches a quarter of its side into the bounds of the points."""
+    """Return the box in which every patch reaches a quarter of its side into the bounds of the points."""
     side, room = np.array(patch), np.subtract(whole, patch)
     start = np.clip(points.min(0) - 0.75 * side, 0, room).astype(int)
     end = np.clip(points.max(0) - 0.25 * side, 0, room).astype(int) + side
@@ -289,7 +298,7 @@ def _surroundings(points: marks.Points, whole: Size, patch: Size) -> tuple[int, 
 
 
 def _fitted(raw: Raw, spec: ImageSpec, maybe_mask: bool) -> tuple[np.ndarray, Size, float]:
-    """What `decode` returns of one image, and its upright width over its height."""
+    """Return one image's picture, its own size, and its upright width over its height."""
     image, native, reduced = viewed(raw, spec, maybe_mask)
     x, y, width, height = reduced or (0, 0, *image.size)
     points = _points(raw, native if (native[0] > native[1]) == (width > height) else native[::-1])
@@ -304,12 +313,8 @@ def _fitted(raw: Raw, spec: ImageSpec, maybe_mask: bool) -> tuple[np.ndarray, Si
         if len(points):
             across = marks.window_start(points[:, 0], right - left, width) - left
             down = marks.window_start(points[:, 1], bottom - top, height) - top
-            left, top, right, bottom = (
-                left + across,
-                top + down,
-                min(right + across, width),
-                min(bottom + down, height),
-            )
+            left, right = left + across, min(right + across, width)
+            top, bottom = top + down, min(bottom + down, height)
         box = (x + left, y + top, x + right, y + bottom)
         image = image.resize(size, FILTERS[spec.resample], box, reducing_gap=3)
         if size != spec.size:

@@ -15,7 +15,7 @@ OTHER_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L
 
 
 def upright(image: Image.Image) -> Image.Image:
-    """Loads it, and turns it in place."""
+    """Load the image, turn it in place by its EXIF orientation, and return it."""
     image.load()
     with suppress(Exception):  # broken EXIF fails in many ways, and viewers show the picture anyway
         ImageOps.exif_transpose(image, in_place=True)
@@ -27,12 +27,12 @@ def is_grey(image: Image.Image) -> bool:
 
 
 def _arguments(tile: Any) -> tuple[Any, ...]:
-    """The decoder's, of which the first is the layout of the bytes."""
+    """Return the arguments of the tile's decoder, of which the first is the layout of the bytes."""
     return tile.args if isinstance(tile.args, tuple) else (tile.args,)
 
 
 def is_colour(image: Image.Image) -> bool:
-    """Ask before it is loaded."""
+    """Tell whether the image is 16-bit colour, which Pillow forgets once it has loaded it."""
     tags = getattr(image, "tag_v2", {})
     if image.mode.startswith("RGB") and tags.get(PLANAR_CONFIGURATION) == 2 and 16 in tags[BITSPERSAMPLE]:
         raise UserError("16-bit colour in separate planes is not read: save it with interleaved pixels")
@@ -41,7 +41,7 @@ def is_colour(image: Image.Image) -> bool:
 
 
 def values(image: Image.Image, reopen: Callable[[], Any]) -> np.ndarray:
-    """[H, W] or [H, W, C], of an `upright` image that is deep grey or colour."""
+    """Return the full values, [H, W] or [H, W, C], of an `upright` image that is deep grey or colour."""
     found = np.asarray(image)
     if is_grey(image):
         negative = (

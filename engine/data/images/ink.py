@@ -19,7 +19,7 @@ def _border(levels: np.ndarray) -> np.ndarray:
 
 
 def _range(values: np.ndarray) -> tuple[float, float]:
-    """The lowest and the highest, but for a speck's few pixels."""
+    """Return the lowest and the highest value, leaving out as many pixels as a speck has."""
     speck = min(values.shape) // 16
     ends = np.partition(values, (speck, -1 - speck), None)
     return float(ends[speck]), float(ends[-1 - speck])
@@ -31,7 +31,7 @@ def _is_plain(values: np.ndarray) -> bool:
 
 
 def _paper_under(ink: np.ndarray) -> np.ndarray:
-    """A plane, for uneven light; or one level, where too little paper shows to fit one."""
+    """Return the paper's level: a plane, for uneven light, or a constant if too little paper shows."""
     bare = ink < sum(_range(ink)) / 2
     if bare.mean() < 0.5:
         return np.median(ink[bare])
@@ -48,7 +48,7 @@ def _paper_under(ink: np.ndarray) -> np.ndarray:
 
 
 def paper_of(levels: np.ndarray, usual: int = 255) -> int:
-    """255 if the paper is lighter than the ink, else 0. It is `usual` unless the picture shows otherwise.
+    """Return 255 if the paper is lighter than the ink, 0 if it is darker, and `usual` if that is unclear.
 
     One sign is not enough: in a tight crop, a box's border is all ink, and a bar is little else.
     """
@@ -59,7 +59,7 @@ def paper_of(levels: np.ndarray, usual: int = 255) -> int:
 
 
 def on_paper(image: Image.Image) -> Image.Image:
-    """Grey. Transparency becomes white, or black if all that shows is light."""
+    """Return the image in grey. Transparency becomes white, or black if all that shows is light."""
     if image.mode != "RGBA":
         return image.convert("L")
     grey, alpha = image.convert("L"), image.getchannel("A")
@@ -68,12 +68,12 @@ def on_paper(image: Image.Image) -> Image.Image:
 
 
 def _strength(ink: np.ndarray) -> float:
-    """Of a typical stroke."""
+    """Return the level of a typical stroke."""
     return float(np.median(ink[ink >= 0.4 * _range(ink)[1]]))
 
 
 def _box(strokes: np.ndarray) -> tuple[int, int, int, int]:
-    """Left, top, right and bottom of the character: the bulk of the ink, and whatever lies near it."""
+    """Return the character's left, top, right and bottom: the bulk of the ink, and whatever lies near it."""
     totals = (strokes.sum(axis).cumsum() for axis in (0, 1))
     (left, right), (top, bottom) = (
         np.searchsorted(t, [SPECKS * t[-1], (1 - SPECKS) * t[-1]]) for t in totals
@@ -85,7 +85,7 @@ def _box(strokes: np.ndarray) -> tuple[int, int, int, int]:
 
 
 def fitted(grey: Image.Image, size: tuple[int, int], paper: int, resample: Image.Resampling) -> Image.Image:
-    """The character at full contrast on `paper`, which is 0 or 255, in its own proportions."""
+    """Return the character at full contrast on `paper`, which is 0 or 255, in its own proportions."""
     levels = np.asarray(grey)
     ink = np.abs(levels - np.float32(paper_of(levels, paper)))
     if not _is_plain(ink):

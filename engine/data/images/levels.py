@@ -29,7 +29,7 @@ def _range(values: np.ndarray, white_level: WhiteLevel, usual: Sequence[Range]) 
 
 
 def file_range(values: np.ndarray, white_level: WhiteLevel) -> Range:
-    """One picture says little about its set, so few ranges are taken on trust."""
+    """Return a file's black and white. One picture says little of its set, so few ranges are accepted."""
     return _range(values, white_level, [(0, 1), (0, 255)] if values.dtype.kind == "f" else [(0, 65535)])
 
 

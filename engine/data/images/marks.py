@@ -12,7 +12,7 @@ Points = np.ndarray  # float [n, 2]: across and down, in pixels of the photo
 
 
 def outlines(file: bytes) -> Points:
-    """The corners of every shape in a LabelMe file."""
+    """Return the corners of every shape in a LabelMe file."""
     try:
         shapes = json.loads(file)["shapes"]
         points = np.array([point for shape in shapes for point in shape["points"]], float).reshape(-1, 2)
@@ -22,7 +22,7 @@ def outlines(file: bytes) -> Points:
 
 
 def marked(mask: Image.Image, size: tuple[float, float]) -> Points:
-    """The pixels that differ from the background, which is what most of the mask's border shows."""
+    """Return the pixels that differ from the background, which is what most of the mask's border shows."""
     values = np.atleast_3d(np.asarray(mask.convert("L") if mask.mode == "1" else mask)).astype(np.float32)
     border = np.concatenate([values[0], values[-1], values[:, 0], values[:, -1]])
     ringing = 64 if mask.format == "JPEG" else 0
@@ -31,7 +31,7 @@ def marked(mask: Image.Image, size: tuple[float, float]) -> Points:
 
 
 def window_start(places: Iterable[float], extent: float, whole: float) -> float:
-    """Along one axis: where a window starts that is centred on all the `places`, or else on most."""
+    """Return where, along one axis, a window starts that is centred on all the `places`, or on most."""
     ordered = np.sort(np.asarray(places))
     fits = ordered[-1] - ordered[0] <= extent
     centre = (ordered[0] + ordered[-1]) / 2 if fits else ordered[len(ordered) // 2]

@@ -21,7 +21,7 @@ class Batches(Protocol):
 
 
 def take(batches: Batches, first: int, count: int) -> tuple[Tensor, Tensor]:
-    """A copy of `count` images and their labels, from the `first` in training order.
+    """Return a copy of `count` images and their labels, from the `first` in training order.
 
     Those of one epoch are all different.
     """

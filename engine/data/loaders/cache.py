@@ -42,7 +42,7 @@ class Pixels:
         self._mapped: np.ndarray | None = None
 
     def map(self) -> None:
-        """Faster than reading, but every page that is touched then counts as this process's memory."""
+        """Memory-map the file. That is faster, but each page that is touched counts as our memory."""
         if not isinstance(self._file, io.BytesIO):
             self._mapped = np.memmap(self._file, mode="r")  # type: ignore[call-overload]
 
@@ -55,7 +55,7 @@ class Pixels:
         return out
 
     def each(self) -> Iterator[tuple[int, np.ndarray, Size]]:
-        """Each picture in turn, with its place in the source and the image's own size."""
+        """Yield each picture's place in the source, the picture, and the image's own size."""
         for index, (width, height) in enumerate(self._own_sizes.tolist()):
             picture = np.empty((*self._shapes[index], self.spec.shape[2]), np.uint8)
             yield int(self.kept[index]), self.read(index, picture), (width, height)
@@ -111,8 +111,9 @@ def _make_room(entry: Path, needed: int, held: int, settings: DataSettings) -> N
 
 
 def _recover(journal: BinaryIO, pixels: BinaryIO, whole: bool, skipped: dict[str, str]) -> list[np.ndarray]:
-    """The rows of the chunks that were written in full. Both files are cut back to those."""
-    tables, journal_end, pixels_end = [], 0, 0
+    """Return the rows of the chunks that were written in full, and cut both files back to those."""
+    tables = []
+    journal_end = pixels_end = 0
     journal.seek(0)
     pixels.seek(0)
     with suppress(ValueError):  # a line that a crash tore
@@ -131,8 +132,9 @@ def _recover(journal: BinaryIO, pixels: BinaryIO, whole: bool, skipped: dict[str
 def load_pixels(
     source: Source, spec: ImageSpec, image_bytes: int, settings: DataSettings, say: Say
 ) -> Pixels:
-    """Every picture of `source`, decoding only those that the cache lacks."""
-    count, skipped = len(source.names), dict[str, str]()
+    """Return every picture of `source`, decoding only those that the cache lacks."""
+    count = len(source.names)
+    skipped: dict[str, str] = {}
     if not source.stamp:
         memory, rows = io.BytesIO(), []
         for chunk in decode_all(source, spec, image_bytes, settings.workers):

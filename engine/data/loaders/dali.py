@@ -4,7 +4,6 @@ Python reads the bytes and chooses each image's geometry, so order, shards and r
 other loader. DALI's own file reader could neither name a bad file nor go on after it.
 """
 
-import io
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -15,11 +14,14 @@ from nvidia.dali import Pipeline, fn, types
 from nvidia.dali.plugin.pytorch import feed_ndarray
 
 from ganforge.base.errors import UserError
+from ganforge.base.pixels import as_image, encoded
+from ganforge.base.terminal import printable
 from ganforge.config.data import Say
 from ganforge.data.images.decode import (
     ImageSpec,
     Raw,
     Size,
+    damage_refused,
     decode,
     open_image,
     orientation,
@@ -27,7 +29,7 @@ from ganforge.data.images.decode import (
     to_srgb,
     window,
 )
-from ganforge.data.sources import Source, printable
+from ganforge.data.sources import Source
 
 COLOURS = {1: types.GRAY, 3: types.RGB, 4: types.ANY_DATA}
 
@@ -40,18 +42,15 @@ class Sample(NamedTuple):
 
 
 def _plain_jpeg_size(raw: Raw) -> Size | None:
-    """The upright size of a file that DALI shows as a viewer does; None for any other."""
+    """Return the upright size of a JPEG that DALI shows as a viewer does, and None for any other file."""
     # DALI paints a truncated JPEG's missing part grey without complaint.
     if isinstance(raw, bytes) and raw.startswith(b"\xff\xd8") and raw.endswith(b"\xff\xd9"):
-        with suppress(Exception):  # `decode` will say what is wrong
+        with suppress(UserError), damage_refused():  # `decode` will say what is wrong
             image = open_image(raw)
             turn = orientation(image)
             by_xmp = turn != 1 and "xmp" in image.info  # DALI reads only EXIF
-            if (
-                image.mode in ("L", "RGB")
-                and not by_xmp
-                and not to_srgb(image.info.get("icc_profile"), image.mode)
-            ):
+            profile = image.info.get("icc_profile")
+            if image.mode in ("L", "RGB") and not by_xmp and not to_srgb(profile, image.mode):
                 return (image.height, image.width) if turn in (5, 6, 7, 8) else image.size
     return None
 
@@ -73,12 +72,12 @@ class DaliDecoder:
         spec = self._spec
         pipeline = Pipeline(self._batch, self._threads, self._gpu, prefetch_queue_depth=1)
         with pipeline:
-            encoded, start, end, size, corner = (
+            files, start, end, size, corner = (
                 fn.external_source(name=name) for name in ("encoded", "start", "end", "size", "corner")
             )
             backend = "cpu" if self._gpu is None else "mixed"
             images = fn.decoders.image(
-                encoded,
+                files,
                 device=backend,
                 output_type=COLOURS[spec.channels],
                 jpeg_fancy_upsampling=True,  # the GPU then interpolates chroma as the CPU and Pillow do
@@ -100,7 +99,7 @@ class DaliDecoder:
         return pipeline
 
     def _sample(self, row: int, at: tuple[float, float], trusting: bool) -> Sample:
-        """The image at `row`, or if that one is unusable, the next that is not."""
+        """Return the image at `row` or, if that one is unusable, the next usable one."""
         source, spec = self._source, self._spec
         for shift in range(len(source.names)):
             tried = (row + shift) % len(source.names)
@@ -111,12 +110,9 @@ class DaliDecoder:
                 if trusting and isinstance(raw, bytes) and (size := _plain_jpeg_size(raw)):
                     return Sample(tried, raw, size, at)
                 # Finished by Pillow, the picture passes through DALI unchanged.
-                picture, file = (
-                    window(decode(raw, spec, name in source.maybe_masks)[0], spec, at),
-                    io.BytesIO(),
-                )
-                open_image(picture).save(file, "PNG", compress_level=0)
-                return Sample(tried, file.getvalue(), spec.size, at)
+                picture = window(decode(raw, spec, name in source.maybe_masks)[0], spec, at)
+                file = encoded(as_image(picture), "PNG", compress_level=0)
+                return Sample(tried, file, spec.size, at)
             except (UserError, OSError) as error:
                 why = str(error)
                 if self._skipped.setdefault(name, why) is why:  # once, whichever thread meets it first

@@ -21,10 +21,9 @@ from ganforge.data.loaders.decoding import probe
 from ganforge.data.loaders.order import Order
 from ganforge.data.loaders.resident import ResidentBatches
 from ganforge.data.loaders.stream import SLOTS, StreamedBatches
+from ganforge.data.loaders.subsets import held_out, labelled_rows
 from ganforge.data.sources import JPEGS, Data, Source, checksum, digest, open_source, suffix_of
-from ganforge.data.sources.labels import shown
 from ganforge.data.sources.selection import lot, nfc
-from ganforge.data.sources.validation import held_out
 
 BLOCK_BYTES = 16 << 20  # moved to the device at a time: large enough to spread the cost of a hand-over
 MEAN_IMAGES = 2048
@@ -37,7 +36,7 @@ def has_dali() -> bool:
 
 
 def memory_budget(settings: DataSettings, device: torch.device) -> float:
-    """Bytes of `device` that decoded pictures may take."""
+    """Return the bytes of `device` that decoded pictures may take."""
     if settings.memory_gb != "auto":
         return settings.memory_gb * 1e9
     return (torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_memory()) / 2
@@ -46,7 +45,7 @@ def memory_budget(settings: DataSettings, device: torch.device) -> float:
 def choose_loader(
     source: Source, nbytes: int, settings: DataSettings, device: torch.device
 ) -> tuple[str, str]:
-    """The loader, and what the user is told of it."""
+    """Return the loader's name, and the words that tell the user of it."""
     budget = memory_budget(settings, device)
     over = f"{nbytes / 1e9:.3g} GB of images is over the memory_gb budget of {budget / 1e9:.3g}"
     loader, why = settings.loader, ""
@@ -85,17 +84,19 @@ class Dataset:
         held: Collection[str] = (),
     ) -> None:
         self._device, self._say = device, say
-        self._workers, self._open = settings.workers or cpu_count(), ExitStack()
-        self._spec, image_bytes = probe(source, settings)
-        spec = self._spec
+        self._workers = settings.workers or cpu_count()
+        self._open = ExitStack()
+        spec, image_bytes = probe(source, settings)
+        self._spec = spec
         self.size, self.channels, self.background = spec.size, spec.channels, spec.background
         self.input_channels = spec.inputs or 1
         self.held: dict[str, np.ndarray] = {}  # the pictures that a paired task is scored on, by name
         if settings.paired:
             source, self.held = held_out(source, spec, settings.validation, held)
         self.held_keys = list(map(source.key, self.held))
-        self._source, self.input_half = source, source.input_half
-        twice = sum(map(bool, source.labels)) * (settings.reads == "labelled")  # labelled images are copied
+        self._source = source
+        self.input_half = source.input_half
+        twice = sum(map(bool, source.labels)) if settings.reads == "labelled" else 0  # these are copied
         self.loader, told = choose_loader(source, (len(source.names) + twice) * image_bytes, settings, device)
         self._host_budget = memory_budget(settings, torch.device("cpu"))
         self._device_budget = memory_budget(settings, device)
@@ -117,7 +118,8 @@ class Dataset:
         if not labels:
             self.close()
             raise source.nothing_usable(skipped)
-        self.count, self.classes = len(labels), tuple(sorted(set(labels) - {""}))
+        self.count = len(labels)
+        self.classes = tuple(sorted(set(labels) - {""}))
         numbers = {name: number for number, name in enumerate(self.classes)}
         self._labels = np.array([numbers.get(label, -1) for label in labels], np.int64)
         self.counts: list[int] = np.bincount(self._labels + 1)[1:].tolist()  # of each class
@@ -140,13 +142,13 @@ class Dataset:
             say(line)
 
     def sample(self, count: int = SAMPLE) -> tuple[int, ...]:
-        """The checksums of the images whose names draw the lowest lots."""
+        """Return the checksums of the images whose names have the lowest hashes."""
         source = self._source
         names = heapq.nsmallest(count, source.names, key=lambda name: lot(source.key(name)))
         return tuple(filter(None, self._checksums(names)))
 
     def share_of(self, sample: Collection[int]) -> float:
-        """How much of an earlier `sample` is still here. With DALI, renamed images may be missed."""
+        """Return the share of an earlier `sample` that is still here. DALI may miss renamed images."""
         present = self._pixels.checksums if self._pixels else self.sample(32 * SAMPLE)
         return float(np.isin(list(sample), present).mean())
 
@@ -161,7 +163,7 @@ class Dataset:
             yield from chain.from_iterable(done)
 
     def _upload(self, pixels: Pixels) -> torch.Tensor:
-        """A block at a time, so that the host never holds a second copy of the set."""
+        """Copy the set to the device in blocks, so that the host never holds a second copy."""
         images = torch.empty(self.count, *self._spec.shape, dtype=torch.uint8, device=self._device)
         length = max(BLOCK_BYTES // math.prod(self._spec.shape), 1)
         for first in range(0, self.count, length):
@@ -173,16 +175,13 @@ class Dataset:
         return images
 
     def batches(self, batch: int, seed: int, rank: int = 0, ranks: int = 1) -> Batches:
-        """`batch` images a step for this rank. Together, the ranks see what one would see alone."""
+        """Return this rank's batches. Together, the ranks see what one would see alone."""
         if self._images is not None:
             return ResidentBatches(
                 self._images, batch, seed, torch.from_numpy(self._labels), rank, ranks, self._rows
             )
-        order, pixels, spec = (
-            Order(self.count, batch, seed, rank, ranks, self._rows),
-            self._pixels,
-            self._spec,
-        )
+        order = Order(self.count, batch, seed, rank, ranks, self._rows)
+        pixels, spec = self._pixels, self._spec
         if pixels is None:
             from ganforge.data.loaders.dali import DaliDecoder
 
@@ -212,15 +211,16 @@ class Dataset:
     def labelled(
         self, count: int, seed: int, drawn: Iterable[str] = ()
     ) -> tuple[torch.Tensor, list[int], list[str]]:
-        """The images whose labels a classifier may see, by class; each class's count; and their names.
+        """Return the images whose labels a classifier may see, by class; each class's count; and their names.
 
         A resumed run gives the names that it has `drawn`, and no other label is read.
         """
         assert self._pixels
-        names, labels = [self._source.key(self._source.names[at]) for at in self._pixels.kept], self._hidden
+        names = [self._source.key(self._source.names[at]) for at in self._pixels.kept]
+        labels = self._hidden
         if known := set(map(nfc, drawn)):
             labels, count = np.where([name in known for name in names], labels, -1), 0
-        groups = shown(labels, self._pixels.checksums[self._pixels.kept], self.classes, count, seed)
+        groups = labelled_rows(labels, self._pixels.checksums[self._pixels.kept], self.classes, count, seed)
         rows = np.array([row for group in groups for row in group])
         if self._images is not None:
             images = self._images[torch.from_numpy(rows).to(self._device)]
@@ -234,7 +234,7 @@ class Dataset:
         return images.to(self._device), list(map(len, groups)), [names[row] for row in rows]
 
     def mean(self) -> tuple[float, ...]:
-        """The level of each channel, over as many images as settle it. Of pairs, the targets'."""
+        """Return the mean level of each channel over a sample of the images, or of the pairs' targets."""
         count = min(self.count, MEAN_IMAGES)
         batches = self.batches(8, seed=0)
         parts = (take(batches, first, min(8, count - first))[0] for first in range(0, count, 8))
@@ -257,6 +257,6 @@ def open_dataset(
     lenient: bool = False,
     held: Collection[str] = (),
 ) -> Dataset:
-    """`data` is a path, a set's name or an array. See `open_source`, and `held_out` for `held`."""
+    """Open a path, a set's name or an array. `open_source` explains `lenient`, and `held_out` `held`."""
     source = open_source(data, settings, exclude, say, lenient)
     return Dataset(source, settings, torch.device(device), say, held)

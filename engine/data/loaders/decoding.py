@@ -3,9 +3,8 @@
 import math
 import statistics
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import BrokenExecutor
-from contextlib import suppress
 from functools import partial
 from itertools import chain
 from typing import NamedTuple
@@ -17,9 +16,19 @@ from ganforge.base.limits import cpu_count
 from ganforge.base.pool import ordered_map
 from ganforge.base.terminal import bar
 from ganforge.config.data import DataSettings
-from ganforge.data.images.decode import ImageSpec, Raw, Size, decode, has_colour, open_image, viewed
+from ganforge.data.images.decode import (
+    ImageSpec,
+    Raw,
+    Size,
+    damage_refused,
+    decode,
+    has_colour,
+    open_image,
+    viewed,
+)
 from ganforge.data.images.ink import paper_of
 from ganforge.data.sources import Source, checksum
+from ganforge.data.sources.selection import spread
 
 AUTO_SIDE = 64
 PAPER_SAMPLE = 64
@@ -38,47 +47,41 @@ class Chunk(NamedTuple):
     skipped: dict[str, str]  # name: why
 
 
-def read(source: Source, name: str) -> Raw:
-    try:
-        return source.read(name)
-    except PermissionError as error:
-        raise UserError(f"cannot be read: {error.strerror}") from None
+def _paper(source: Source, spec: ImageSpec, names: Sequence[str]) -> int:
+    """Return black if most of these images are light ink on dark, and otherwise white."""
 
+    def paper(raw: Raw) -> int:
+        levels = np.asarray(viewed(raw, spec, False)[0])
+        usual = 255 if np.median(levels) > 64 else 0  # decides for a tight crop, which shows neither
+        return paper_of(levels, usual)
 
-def _paper(source: Source, spec: ImageSpec, sample: list[int]) -> int:
-    """Black if most of these images are light ink on dark, else white."""
-    papers = []
-    for name in (source.names[index] for index in sample):
-        with suppress(UserError, OSError):  # reported when the image is decoded
-            levels = np.asarray(viewed(source.read(name), spec, False)[0])
-            # A tight crop shows neither for certain: its usual grey decides.
-            papers.append(paper_of(levels, 255 * int(np.median(levels) > 64)))
+    papers = [*source.usable(names, paper).values()]
     return 0 if 2 * papers.count(0) > len(papers) else 255
 
 
 def probe(source: Source, settings: DataSettings) -> tuple[ImageSpec, int]:
-    """Resolve size and channels from an even sample; also estimate the bytes of one decoded image."""
+    """Return the spec, resolved from an even sample, and an estimate of one decoded image's bytes."""
     spec = ImageSpec((16, 16), 3, "stretch", "smooth", settings.background, settings.white_level)
-    count, sizes, skipped, paired = len(source.names), list[Size](), {}, settings.reads == "pairs"
-    given = [settings.channels, settings.input_channels if paired else 0]
+    given = [settings.channels, settings.input_channels if settings.reads == "pairs" else 0]
     if given[0] == "auto" and (settings.fit == "ink" or settings.reads == "colours"):
         given[0] = 1 if settings.fit == "ink" else 3
     grey = [each == "auto" for each in given]  # as far as has been seen, of the targets and the inputs
-    sample = np.linspace(0, count - 1, min(count, SAMPLE), dtype=int).tolist()
-    for tried, index in enumerate(chain(sample, range(count))):  # past the sample only to find one image
-        name = source.names[index]
-        if sizes and (
-            tried >= len(sample) or not (any(grey) or settings.size == "auto" or settings.fit == "patch")
-        ):
+    count = len(source.names)
+    sample = [source.names[at] for at in np.linspace(0, count - 1, min(count, SAMPLE), dtype=int)]
+    needs_sizes = settings.size == "auto" or settings.fit == "patch"
+    sizes: list[Size] = []
+    skipped = {}
+    for tried, name in enumerate(chain(sample, source.names)):  # past the sample only to find one image
+        if sizes and (tried >= len(sample) or not (any(grey) or needs_sizes)):
             break
         try:
             if any(grey) or not sizes:
-                picture, size = decode(source.read(name), spec, name in source.maybe_masks)
+                picture, size = source.decode(name, spec)
                 grey = [was and not has_colour(picture[..., 3 * i :][..., :3]) for i, was in enumerate(grey)]
-                sizes.append(size)
             else:
-                with suppress(Exception):  # whatever is wrong is reported when the image is decoded
-                    sizes.append(open_image(source.read(name)).size)
+                with damage_refused():
+                    size = open_image(source.read(name)).size
+            sizes.append(size)
         except (UserError, OSError) as error:
             skipped[name] = str(error)
     if not sizes:
@@ -97,7 +100,7 @@ def probe(source: Source, settings: DataSettings) -> tuple[ImageSpec, int]:
         resample=settings.resample,
     )
     if spec.fit == "ink":
-        spec = spec._replace(background=_paper(source, spec, sample[:: -(-len(sample) // PAPER_SAMPLE)]))
+        spec = spec._replace(background=_paper(source, spec, spread(sample, PAPER_SAMPLE)))
     own_pixels = int(statistics.mean(map(math.prod, sizes))) if spec.fit == "patch" else 0
     return spec, max(math.prod(spec.size), own_pixels) * spec.shape[2]
 
@@ -107,14 +110,14 @@ def _decode_chunk(source: Source, spec: ImageSpec, indices: range) -> Chunk:
     for name in source.names[indices.start : indices.stop]:
         crc = 0
         try:
-            raw = read(source, name)
+            raw = source.read(name)
             crc = checksum(raw)
             picture, size = decode(raw, spec, name in source.maybe_masks)
             pixels.append(picture.tobytes())
             rows.append((crc, *picture.shape[:2], *size))
-        except UserError as error:
+        except (UserError, PermissionError) as error:
             rows.append((crc, 0, 0, 0, 0))
-            skipped[name] = str(error)
+            skipped[name] = f"cannot be read: {error.strerror}" if isinstance(error, OSError) else str(error)
         except OSError as error:  # a disk that went away must not be cached as a run of bad files
             raise UserError(f"Cannot read {name!r} in {source.title}: {error.strerror}. Try again.") from None
     return Chunk(b"".join(pixels), rows, skipped)
@@ -123,7 +126,7 @@ def _decode_chunk(source: Source, spec: ImageSpec, indices: range) -> Chunk:
 def decode_all(
     source: Source, spec: ImageSpec, image_bytes: int, workers: int, start: int = 0
 ) -> Iterator[Chunk]:
-    """The images from `start` on, in order, with a few chunks in memory at a time."""
+    """Yield the images from `start` on, in order, with a few chunks in memory at a time."""
     count = len(source.names)
     length = min(max(CHUNK_BYTES // max(image_bytes, sum(source.file_sizes) // count), 1), 256)
     starts = range(start, count, length)

@@ -1,7 +1,6 @@
 """`ganforge inspect`: what training will see."""
 
 import hashlib
-import io
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -16,14 +15,14 @@ from PIL import Image
 
 from ganforge.base.errors import UserError
 from ganforge.base.files import create, write_atomic
-from ganforge.base.pixels import alike, as_image
+from ganforge.base.pixels import alike, as_image, encoded, opaque, sheet
+from ganforge.base.terminal import listed, printable
 from ganforge.config.data import DataSettings, Say
 from ganforge.data.images.decode import ImageSpec, Size, window
 from ganforge.data.loaders.cache import load_pixels
 from ganforge.data.loaders.decoding import decode_all, probe
-from ganforge.data.sources import SHEET, Data, Source, open_source, printable
-from ganforge.data.sources.selection import listed
-from ganforge.data.sources.validation import held_out
+from ganforge.data.loaders.subsets import held_out
+from ganforge.data.sources import SHEET, Data, Source, open_source
 
 SHEET_IMAGES = 144
 TILE = 128
@@ -45,11 +44,11 @@ class Report:
     labels: list[str]  # of each usable image
 
     def lines(self, all: bool = False) -> list[str]:
-        """Plain text, with no markup or control characters. It fits on a screen unless `all` is asked for."""
+        """Return the report as plain text, which fits on a screen unless `all` is asked for."""
         most = None if all else EXAMPLES
         ordered = sorted(self.own_sizes.elements(), key=math.prod)
         small, middle, large = (f"{w}x{h}" for w, h in (ordered[0], ordered[len(ordered) // 2], ordered[-1]))
-        classes = f" in {len(self.classes):,} classes" * (len(self.classes) > 1)
+        classes = f" in {len(self.classes):,} classes" if len(self.classes) > 1 else ""
         lines = [
             f"Images: {self.count:,}{classes}, trained at {self.size[0]}x{self.size[1]}x{self.channels}",
             f"Sizes: all {small}"
@@ -70,7 +69,7 @@ class Report:
         return list(map(printable, lines))
 
     def as_json(self, all: bool = False) -> dict[str, Any]:
-        """Counts are always whole. Lists of files hold a few examples, unless `all` is asked for."""
+        """Return the report as data. Its lists of files hold a few examples, unless `all` is asked for."""
         most = None if all else EXAMPLES
         return {
             "count": self.count,
@@ -87,15 +86,14 @@ class Report:
         }
 
 
-Pictures = Iterator[
-    tuple[str, str, np.ndarray, Size]
-]  # each usable image's name, label, picture and own size
+# Each usable image's name, label, picture and own size.
+Pictures = Iterator[tuple[str, str, np.ndarray, Size]]
 
 
 def _decoded(
     source: Source, spec: ImageSpec, image_bytes: int, workers: int, skipped: dict[str, str]
 ) -> Pictures:
-    """Without the cache, so that any set will do."""
+    """Yield the pictures without caching them, so that a set of any size will do."""
     items = zip(source.names, source.labels, strict=True)
     for chunk in decode_all(source, spec, image_bytes, workers):
         skipped |= chunk.skipped
@@ -115,7 +113,7 @@ def _pictures(
     skipped: dict[str, str],
     say: Say,
 ) -> Pictures:
-    """Through the entry of the cache that training will use, if there can be one."""
+    """Yield the pictures through the cache entry that training will use, if there can be one."""
     if source.stamp and settings.loader != "dali":
         try:
             rest, held = held_out(source, spec, settings.validation) if settings.paired else (source, {})
@@ -131,31 +129,22 @@ def _pictures(
         yield from _decoded(source, spec, image_bytes, settings.workers, skipped)
 
 
-def _encoded(image: Image.Image, format: str, **options: int) -> bytes:
-    image.save(file := io.BytesIO(), format, **options)
-    return file.getvalue()
-
-
 def _shown(picture: np.ndarray, spec: ImageSpec) -> Image.Image:
-    """A pair is shown side by side, with its input on the left."""
+    """Return the picture as an image. A pair is put side by side, with its input on the left."""
     target, given = np.split(picture, [spec.channels], 2)
     return as_image(np.hstack(alike(given, target)) if spec.inputs else target)
-
-
-def _contact_sheet(tiles: list[Image.Image]) -> Image.Image:
-    columns, (width, height) = math.ceil(math.sqrt(len(tiles))), (side + 2 for side in tiles[0].size)
-    sheet = Image.new("RGB", (columns * width + 2, math.ceil(len(tiles) / columns) * height + 2), "grey")
-    for number, tile in enumerate(tiles):
-        sheet.paste(tile, (number % columns * width + 2, number // columns * height + 2), tile)
-    return sheet
 
 
 def inspect(data: Data, settings: DataSettings, out: Path | None = None, say: Say = lambda _: None) -> Report:
     """Decode every image. With `out`, a new or empty folder, write each there and add a contact sheet."""
     source = open_source(data, settings, (), say)
     spec, image_bytes = probe(source, settings)
-    skipped, labels, sizes, tiles = dict[str, str](), list[str](), Counter[Size](), list[Image.Image]()
-    same, stride = defaultdict(list), math.ceil(len(source.names) / SHEET_IMAGES)
+    skipped: dict[str, str] = {}
+    labels: list[str] = []
+    sizes = Counter[Size]()
+    tiles = []
+    same = defaultdict(list)
+    stride = math.ceil(len(source.names) / SHEET_IMAGES)
     try:
         if out:
             out.mkdir(parents=True, exist_ok=True)
@@ -165,25 +154,29 @@ def inspect(data: Data, settings: DataSettings, out: Path | None = None, say: Sa
         for name, label, picture, own_size in _pictures(source, spec, image_bytes, settings, skipped, say):
             if out:
                 image = _shown(window(picture, spec), spec)
-                create(out / f"{name}.png", _encoded(image, "PNG", compress_level=1), sync=False)
+                create(out / f"{name}.png", encoded(image, "PNG", compress_level=1), sync=False)
                 if len(labels) % stride == 0:
-                    tiles.append(image.convert("RGBA"))
-                    tiles[-1].thumbnail((TILE, TILE))
+                    image.thumbnail((TILE, TILE))
+                    tiles.append(np.asarray(opaque(image)))
             labels.append(label)
             sizes[own_size] += 1
             same[picture.shape, hashlib.sha256(picture.data).digest()].append(name)
         if not labels:
             raise source.nothing_usable(skipped)
         if out:
-            write_atomic(out / SHEET, _encoded(_contact_sheet(tiles), "JPEG", quality=92, subsampling=0))
+            overview = as_image(sheet(np.stack(tiles)))
+            write_atomic(out / SHEET, encoded(overview, "JPEG", quality=92, subsampling=0))
     except OSError as error:
         raise UserError(
             f"Cannot write {error.filename or out}: {error.strerror}. Give --out another folder."
         ) from None
     classes = dict(sorted(Counter(filter(None, labels)).items()))
     duplicates = [group for group in same.values() if len(group) > 1]
-    labels, count = [*filter(None, labels)] if settings.reads == "labelled" else labels, len(labels)
-    remarks, skipped = source.remarks(labels, skipped), source.skipped | skipped
+    count = len(labels)
+    if settings.reads == "labelled":
+        labels = [*filter(None, labels)]
+    remarks = source.remarks(labels, skipped)
+    skipped = source.skipped | skipped
     return Report(
         count, spec.size, spec.channels, classes, sizes, skipped, duplicates, remarks, out, source, labels
     )

@@ -9,7 +9,7 @@ ROUND_IMAGES = 1 << 16  # a small set is shuffled many epochs at a time, to spre
 
 
 def in_proportion(counts: Sequence[int], length: int) -> np.ndarray:
-    """`length` labels in order, each about as common as it is in a set with `counts` images of each class."""
+    """Return `length` sorted labels, each about as common as in a set with `counts` images of each class."""
     return np.searchsorted(np.cumsum(counts), (np.arange(length) + 0.5) * sum(counts) / length, "right")
 
 
@@ -32,7 +32,7 @@ class Order:
         return np.random.default_rng([self.seed, number]).permuted(epochs, axis=1).ravel()
 
     def indices(self, step: int, steps: int) -> np.ndarray:
-        """int64 [steps, batch]: this rank's images, from `step` on."""
+        """Return this rank's images from `step` on, as int64 [steps, batch]."""
         length, stride = self._epochs * self.count, self.ranks * self.batch
         start, stop = step * stride, (step + steps) * stride
         rounds = range(start // length, -(-stop // length))
@@ -40,7 +40,7 @@ class Order:
         return np.concatenate(taken).reshape(steps, self.ranks, self.batch)[:, self.rank]
 
     def positions(self, step: int, steps: int) -> np.ndarray:
-        """[steps * batch, 2] in [0, 1): how far across and down its image each patch lies."""
+        """Return how far across and down its image each patch lies, as [steps * batch, 2] in [0, 1)."""
         seeds = (np.random.SeedSequence([self.seed, s], spawn_key=[1]) for s in range(step, step + steps))
         shape = (self.ranks, self.batch, 2)
         return np.concatenate([np.random.default_rng(seed).random(shape)[self.rank] for seed in seeds])

@@ -25,7 +25,8 @@ class StreamedBatches:
         on_device: bool = False,
     ) -> None:
         """`shape` is [steps, batch, H, W, C]. `fill` writes to the host, or with `on_device` to `device`."""
-        rows, pinned = shape[0] * shape[1], device.type == "cuda"
+        rows = shape[0] * shape[1]
+        pinned = device.type == "cuda"
         self.images = torch.zeros(rows, *shape[2:], dtype=torch.uint8, device=device)
         self.labels = torch.zeros(rows, dtype=torch.int64, device=device)
         self.order = torch.arange(rows, device=device).view(shape[:2])
@@ -39,7 +40,8 @@ class StreamedBatches:
             )
             for _ in range(SLOTS)
         ]
-        self._fill, self._pool = fill, ThreadPoolExecutor(threads, "ganforge-loader")
+        self._fill = fill
+        self._pool = ThreadPoolExecutor(threads, "ganforge-loader")
         self._filling: dict[int, Future[None]] = {}
         self._block = -1
         # The first fill may use another stream, so it waits for earlier users of the slots' memory too.

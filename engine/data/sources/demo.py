@@ -48,7 +48,7 @@ CLASSES = tuple(SUBJECTS)
 
 
 def draw(index: int) -> Image.Image:
-    """A sky, a sun or moon, hills or sea, and one subject of class `index % 3`."""
+    """Draw a sky, a sun or moon, hills or sea, and one subject of class `index % 3`."""
     rng = random.Random(index)
     subject = CLASSES[index % len(CLASSES)]
     top, low, sun, land, water = (

@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ganforge.base.errors import UserError
-from ganforge.base.terminal import say
-from ganforge.data.sources import CURES, MAX_FILE_BYTES, PICTURES, printable, suffix_of
+from ganforge.base.terminal import printable, say
+from ganforge.data.sources import CURES, MAX_FILE_BYTES, PICTURES, suffix_of
 from ganforge.data.sources.trees import Folder
 
 
 def found(inputs: Iterable[Path], skipped: dict[Path, str], out: Path | None = None) -> dict[Path, Path]:
-    """Each image once, with its path inside the input that holds it. Nothing is taken from within `out`."""
+    """Return each image once, with its path inside the input that holds it. Nothing comes from `out`."""
     images: dict[Path, tuple[Path, Path]] = {}
     barred = [Path(os.path.realpath(out))] if out else []
     for path in inputs:
@@ -43,7 +43,7 @@ def read(file: Path) -> bytes:
 
 
 def report(inputs: Iterable[Path], done: int, skipped: dict[Path, str]) -> None:
-    """Names what was skipped. That is an error if nothing was done, or if the file was given by name."""
+    """Name what was skipped. That is an error if nothing was done, or if the file was given by name."""
     reasons = [printable(f"  {file}: {why}") for file, why in sorted(skipped.items())]
     if not (done or reasons):
         raise UserError("the inputs hold no images")

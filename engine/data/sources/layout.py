@@ -2,15 +2,14 @@
 
 import posixpath
 import re
-from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
 
 from ganforge.base.errors import UserError
+from ganforge.base.terminal import listed
 from ganforge.config.data import DataSettings
 from ganforge.data.sources import legacy, masks, pairs, splits, tables
-from ganforge.data.sources.selection import listed
+from ganforge.data.sources.selection import by_folder
 from ganforge.data.sources.source import Source
 from ganforge.data.sources.splits import Place
 from ganforge.data.sources.trees import Tree
@@ -34,15 +33,8 @@ class Layout:
         return self.labels[name] if name in self.labels else self.places[name.rpartition("/")[0]].label
 
 
-def _by_folder(names: Iterable[str]) -> dict[str, list[str]]:
-    folders = defaultdict(list)
-    for name in names:
-        folders[name.rpartition("/")[0]].append(name)
-    return dict(folders)
-
-
 def held_by_name(name: str, settings: DataSettings) -> bool:
-    """Whether an unlabelled image lies in a folder that is called a test or validation split."""
+    """Tell whether an unlabelled image lies in a folder that is called a test or validation split."""
     folder = name.rpartition("/")[0]
     if settings.layout == "legacy":
         return legacy.named_split(folder) != "train"
@@ -52,17 +44,17 @@ def held_by_name(name: str, settings: DataSettings) -> bool:
 def of_pictures(
     source: Source, tree: Tree, names: list[str], others: list[str], settings: DataSettings, classless: bool
 ) -> Layout:
-    """`others` are the files that are no images. Partners and remarks go into `source`."""
+    """Return the layout of image files, given the `others`. Partners and remarks go into `source`."""
     guessing = settings.layout in ("auto", "inner-classes")
     found: dict[str, str] = {}
     if settings.paired:
         names = pairs.targets(source, names, settings)
-    folders = _by_folder(names)
+    folders = by_folder(names)
     if guessing and not source.partners:
         if found := masks.find(tree, folders, settings.paired):
-            folders = _by_folder(names := [name for name in names if name not in found])
+            folders = by_folder(names := [name for name in names if name not in found])
         if settings.reads == "pairs":
-            folders = _by_folder(names := pairs.with_masks(source, names, found, settings))
+            folders = by_folder(names := pairs.with_masks(source, names, found, settings))
         found = {} if source.partners else found | masks.labelme(tree, names, others)
     layout = Layout(names, [], found)
     if settings.reads == "labelled":
@@ -116,10 +108,10 @@ def _read_tables(
 
 
 def of_records(packs: dict[str, str], settings: DataSettings) -> Layout:
-    """`packs` are files of records, with their kinds. Most say their split in their own names."""
+    """Return the layout of files of records, given their kinds. Most have their split in their names."""
     if settings.labels_file:
         raise UserError("labels_file gives the classes of image files, and this data has none. Unset it.")
-    folders = _by_folder(packs)
+    folders = by_folder(packs)
     old = settings.layout == "legacy"
     layout = Layout(list(packs), [], {})
     layout.places = (
@@ -134,7 +126,7 @@ def of_records(packs: dict[str, str], settings: DataSettings) -> Layout:
 
 
 def refuse_several_sets(packs: dict[str, str], layout: Layout) -> None:
-    """Each set of IDX or CIFAR files numbers its classes from 0, so two cannot be merged."""
+    """Refuse to merge sets of IDX or CIFAR files, since each numbers its classes from 0."""
     sets = {}
     for name, kind in packs.items():
         if kind not in ("gnt", "npy"):

@@ -15,13 +15,13 @@ SPLITS |= dict.fromkeys(("val", "valid", "validation"), "val")
 
 
 def named_split(folder: str) -> str:
-    """The first folder that starts or ends with a split's name decides."""
+    """Return the split of the first folder that starts or ends with a split's name."""
     parts = (re.split("[-_ ]", part) for part in folder.lower().split("/"))
     return next((SPLITS[word] for each in parts for word in (each[0], each[-1]) if word in SPLITS), "train")
 
 
 def places(folders: Collection[str], reads: str) -> dict[str, Place]:
-    """Reads paths as [wrapping folders/][split/][class/]anything."""
+    """Return each folder's place, reading paths as [wrapping folders/][split/][class/]anything."""
     splits = SPLITS | dict.fromkeys(("labeled", "labelled") if reads == "labelled" else (), "train")
     paths = {folder: folder.split("/") if folder else [] for folder in folders}
     depth = 0
@@ -40,6 +40,6 @@ def places(folders: Collection[str], reads: str) -> dict[str, Place]:
 
 
 def maybe_masks(names: list[str]) -> set[str]:
-    """Each is judged by its colours when it is decoded."""
+    """Return the files that share a stem with a JPEG. Each is judged by its colours when it is decoded."""
     photos = {name.rpartition(".")[0] for name in names if suffix_of(name) in JPEGS}
     return {name for name in names if suffix_of(name) not in JPEGS and name.rpartition(".")[0] in photos}

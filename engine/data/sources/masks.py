@@ -13,9 +13,9 @@ import numpy as np
 from PIL import Image
 
 from ganforge.base.errors import UserError
-from ganforge.data.images.decode import open_image
+from ganforge.data.images.decode import damage_refused, open_image
 from ganforge.data.images.marks import outlines
-from ganforge.data.sources.selection import nfc
+from ganforge.data.sources.selection import by_folder, nfc, spread
 from ganforge.data.sources.trees import Tree
 from ganforge.data.sources.words import JPEGS, MASKS, PHOTOS, SPLITS, Ambiguous, made_of, suffix_of, words
 
@@ -42,13 +42,13 @@ def _stem(name: str) -> str:
 
 
 def _bare(name: str) -> str:
-    """The stem, without words such as `img` and `mask`, nor what follows the latter."""
+    """Return the stem without words such as `img` and `mask`, nor what follows the latter."""
     named = takewhile(lambda word: word not in MASKS, dropwhile(MASKS.__contains__, words(_stem(name))))
     return " ".join(word for word in named if word not in PHOTOS)
 
 
 def _head(name: str) -> str:
-    """The stem, without the end in which a mask's may differ from its photo's."""
+    """Return the stem without the end in which a mask's may differ from its photo's."""
     return " ".join(words(match[0] if (match := NUMBERS.match(stem := _stem(name))) else TAIL.sub("", stem)))
 
 
@@ -81,22 +81,24 @@ def _folder_signs(folders: Iterable[str]) -> dict[str, str]:
 
 
 def _tailed(files: list[str]) -> bool:
-    """Whether a few neighbours include a file and its like with another ending: a.png and a_L.png."""
+    """Tell whether a few neighbours include two names that differ in their ends, like a.png and a_L.png."""
     trios = (files[at : at + 3] for at in range(0, len(files), -(-len(files) // 4)))
     pairs = (pair for trio in trios for pair in pairwise(trio))
     return any(_kind(a)[1:] != _kind(b)[1:] and {*_keys(a)} & {*_keys(b)} for a, b in pairs)
 
 
 def _suspects(folders: dict[str, list[str]]) -> Iterator[Group]:
-    """The signs are: a word in the `file`'s name, or in its `folder`'s; a folder `beside` one called images;
-    both of those, as `masks`; a `namesake` in the same folder; and a `twin` folder with the same stems."""
+    """Yield the groups of files that may be masks, each with one of these signs.
+
+    `file` or `folder`: its name has a word such as mask. `beside`: its folder lies beside one called images.
+    `masks`: both of the last two. `namesake`: its folder has a file of the same stem. `twin`: another has.
+    """
     signs = _folder_signs(folders)
     for folder, files in folders.items():
         text = "\0".join(files).replace(folder + "/", "").lower() + "\0"
         mixed = text.count(f".{suffix_of(files[0])}\0") != len(files)
-        namesakes = (mixed and len({name.rpartition(".")[0] for name in files}) < len(files)) or _tailed(
-            files
-        )
+        same_stems = mixed and len({name.rpartition(".")[0] for name in files}) < len(files)
+        namesakes = same_stems or _tailed(files)
         kinds, owners = defaultdict(list), defaultdict(set)
         if namesakes or HINT.search(text) or (mixed and signs[folder]):
             for name in files:
@@ -120,8 +122,8 @@ def _suspects(folders: dict[str, list[str]]) -> Iterator[Group]:
 
 
 def _detail(tree: Tree, name: str) -> float | None:
-    """About 0 for a few values in large areas, and over `FLAT` for a photo. None if it cannot be read."""
-    with suppress(Exception):  # whatever is wrong is reported when the image is decoded
+    """Return about 0 for a few values in large areas, over `FLAT` for a photo, and None for damage."""
+    with suppress(UserError), damage_refused():  # the cause is reported when the image is decoded
         image = open_image(tree.read(name))
         lossy = image.format == "JPEG"
         image.draft(None, (256, 256))
@@ -137,19 +139,17 @@ def _detail(tree: Tree, name: str) -> float | None:
 
 
 def _contexts(folder: str) -> tuple[object, ...]:
-    """What a mask's folder shares with its photo's, from the most to the least."""
+    """Return what a mask's folder may share with its photo's, from the most to the least."""
     own = sorted(word for word in words(nfc(folder)) if word not in MASKS and word not in PHOTOS)
     splits, rest = (tuple(word for word in own if (word in SPLITS) == wanted) for wanted in (True, False))
     return folder, (splits, rest, folder.rpartition("/")[2]), (splits, rest), rest, splits, None
 
 
 def _matcher(photos: list[str]) -> Callable[[str], tuple[str, bool] | None]:
-    """Finds a mask's photo if there is just one, and tells whether their folders agree."""
-    contexts, folders = cache(_contexts), defaultdict(list)
-    for name in photos:
-        folders[name.rpartition("/")[0]].append(name)
+    """Return a function that finds a mask's only photo, and tells whether their folders agree."""
+    contexts = cache(_contexts)
     near = defaultdict(list)
-    for folder, names in folders.items():
+    for folder, names in by_folder(photos).items():
         for context in enumerate(contexts(folder)):
             near[context].append(names)
 
@@ -176,13 +176,13 @@ def _matcher(photos: list[str]) -> Callable[[str], tuple[str, bool] | None]:
 
 
 def find(tree: Tree, folders: dict[str, list[str]], paired: bool) -> dict[str, str]:
-    """Each mask among the images of these folders, with its photo, or "" if none is found."""
+    """Return each mask among the images of these folders, with its photo, or "" if none is found."""
     groups = list(_suspects(folders))
     most = min(max(ALL_SAMPLES // max(len(groups), 1), 2), SAMPLE)
     detail = cache(lambda name: _detail(tree, name))
 
     def details(names: list[str]) -> list[float]:
-        return [each for each in map(detail, names[:: -(-len(names) // most)]) if each is not None] or [1.0]
+        return [each for each in map(detail, spread(names, most)) if each is not None] or [1.0]
 
     flat, detailed = [], []
     for group in groups:
@@ -211,7 +211,9 @@ def find(tree: Tree, folders: dict[str, list[str]], paired: bool) -> dict[str, s
     for group in detailed:  # soft or badly compressed masks, or a class
         if (pair := match(group.files[0])) and pair[1]:
             raise doubt(group)
-    match, masks = _matcher(photos := besides(flat)), dict[str, str]()
+    photos = besides(flat)
+    match = _matcher(photos)
+    masks: dict[str, str] = {}
     for group in flat if photos else ():
         pairs = {name: pair for name in group.files if (pair := match(name))}
         # Black and white drawings are as flat as masks, but so is the rest of their set.
@@ -231,7 +233,7 @@ def find(tree: Tree, folders: dict[str, list[str]], paired: bool) -> dict[str, s
 
 
 def labelme(tree: Tree, photos: list[str], others: list[str]) -> dict[str, str]:
-    """Each LabelMe file among the `others`, with the photo that it outlines. The first speaks for all."""
+    """Return each LabelMe file among the `others`, with its photo. Only the first is checked."""
     files = {name[:-5]: name for name in others if suffix_of(name) == "json"}
     found = (
         {files[stem]: name for name in photos if (stem := name.rpartition(".")[0]) in files} if files else {}

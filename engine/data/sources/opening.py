@@ -3,6 +3,7 @@
 import os
 import posixpath
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
@@ -13,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from ganforge.base.errors import UserError
+from ganforge.base.terminal import listed
 from ganforge.config.data import DataSettings, Say
 from ganforge.data.images.decode import Marked, Raw
 from ganforge.data.sources import demo, legacy, pairs, tables
@@ -20,8 +22,8 @@ from ganforge.data.sources import layout as layouts
 from ganforge.data.sources.cache_folder import cache_root
 from ganforge.data.sources.layout import Layout
 from ganforge.data.sources.public import PUBLIC, download
-from ganforge.data.sources.records import Recorder, companion, from_array, kind_of, read_records
-from ganforge.data.sources.selection import by_class, by_patterns, by_split, listed, lot, nfc, unmatched
+from ganforge.data.sources.records import Records, companion, from_array, kind_of, read_records
+from ganforge.data.sources.selection import by_class, by_patterns, by_split, lot, nfc, unmatched
 from ganforge.data.sources.source import EXPECTED, Source, digest
 from ganforge.data.sources.trees import Archive, Folder, Tree
 from ganforge.data.sources.words import PICTURES, Ambiguous, split_name, suffix_of
@@ -30,7 +32,7 @@ Data = str | os.PathLike[str] | np.ndarray
 
 SHEET = "ganforge-contact-sheet.jpg"  # marks a folder that `inspect` wrote
 MAX_FILE_BYTES = 1 << 30
-PILE = "(unlabelled)/"  # starts the names of another folder's images
+UNLABELLED = "(unlabelled)/"  # starts the names of another folder's images
 CURES = {
     suffix: cure
     for suffixes, cure in {
@@ -49,7 +51,7 @@ def _numbered(prefix: str, count: int) -> list[str]:
     return [f"{prefix}{number:0{digits}}" for number in range(count)]
 
 
-def _in_memory(title: str, records: Recorder, settings: DataSettings) -> Source:
+def _in_memory(title: str, records: Records, settings: DataSettings) -> Source:
     every = _numbered("", len(records.labels))
     if settings.labels_file:
         raise UserError(f"labels_file gives the classes of image files, and {title} has none. Unset it.")
@@ -58,11 +60,11 @@ def _in_memory(title: str, records: Recorder, settings: DataSettings) -> Source:
     labels = [records.labels[int(name)] for name in names]
     source = Source(title, names, labels, lambda name: records.picture(int(name)), notes)
     source.unmatched = unmatched(every, settings)
-    _choose(source, settings)
+    _choose_classes_and_holdout(source, settings)
     return source
 
 
-def _choose(source: Source, settings: DataSettings) -> None:
+def _choose_classes_and_holdout(source: Source, settings: DataSettings) -> None:
     """Name the classes, keep those that are wanted, and make the split that `holdout` asks for."""
     if settings.class_names:
         source.labels = tables.renamed(settings.class_names, source.labels, source.notes)
@@ -77,7 +79,7 @@ def _choose(source: Source, settings: DataSettings) -> None:
 
 
 def _sort_files(tree: Tree, names: list[str], source: Source) -> tuple[list[str], dict[str, str], list[str]]:
-    """The image files, or else the files of records with their kinds; and the files that are neither."""
+    """Return the image files, or else the files of records; the latter's kinds; and the other files."""
     pictures, packs, others = [], {}, []
     for name in names:
         if (suffix := suffix_of(name)) in PICTURES:
@@ -108,7 +110,7 @@ def _add_records(
     source: Source, tree: Tree, packs: dict[str, str], layout: Layout, settings: DataSettings
 ) -> None:
     @lru_cache(8)
-    def records(name: str) -> Recorder:
+    def records(name: str) -> Records:
         return read_records(tree, name, packs[name], settings.white_level)
 
     def read(name: str) -> Raw:
@@ -117,12 +119,12 @@ def _add_records(
 
     if settings.layout != "legacy":
         layouts.refuse_several_sets(packs, layout)
-    source.read, shared = read, dict[str, str]()
+    source.read = read
     for name in packs:
         _, labels, note = records(name)
         folder = layout.label_of(name)
         source.names += _numbered(name + "/", len(labels))
-        source.labels += (shared.setdefault(label, label) or folder for label in labels)
+        source.labels += (sys.intern(label) or folder for label in labels)
         source.notes += [f"In {name}, {note}"] if note else []
 
 
@@ -141,7 +143,8 @@ def _add_masks(source: Source, tree: Tree, layout: Layout, settings: DataSetting
         return Marked(tree.read(name), files) if files else tree.read(name)
 
     steering = [mask for each in source.masks.values() for mask in each]
-    source.read, source.marks = read, digest(tree.files[mask][0] for mask in steering)
+    source.read = read
+    source.marks = digest(tree.files[mask][0] for mask in steering)
     source.notes.append(f"Images with a mask, which their crops follow: {len(source.masks):,}")
     return steering
 
@@ -176,9 +179,8 @@ def _from_tree(title: str, tree: Tree, only: str | None, settings: DataSettings,
     if settings.layout == "legacy":
         source.maybe_masks = legacy.maybe_masks(every)
     else:
-        source.wrapper = _wrapper(
-            [name for name in layout.names if layout.split_of(name) == "train"] or every
-        )
+        training = [name for name in layout.names if layout.split_of(name) == "train"]
+        source.wrapper = _wrapper(training or every)
     given = {os.path.basename(settings.labels_file), os.path.basename(settings.class_names)}
     unread = (name for name in others if name not in layout.masks and name not in layout.tables)
     if ignored := [name for name in unread if posixpath.basename(name) not in given]:
@@ -188,11 +190,8 @@ def _from_tree(title: str, tree: Tree, only: str | None, settings: DataSettings,
     chosen = set(by_patterns([*layout.names, *layout.pile], settings)) if settings.patterns else None
     names, pile = ([n for n in each if chosen is None or n in chosen] for each in (layout.names, layout.pile))
     present = {*map(layout.split_of, layout.names)}
-    splits = (
-        list(map(layout.split_of, names))
-        if not only and (len(present) > 1 or settings.split in present)
-        else []
-    )
+    divided = not only and (len(present) > 1 or settings.split in present)
+    splits = list(map(layout.split_of, names)) if divided else []
     splits = [] if set(splits) == {"train"} else splits
     source.splits = set(splits)
     names = by_split(names, splits, settings)
@@ -202,18 +201,12 @@ def _from_tree(title: str, tree: Tree, only: str | None, settings: DataSettings,
     else:
         source.names = _readable(source, tree, names)
         source.labels = list(map(layout.label_of, source.names))
-    _choose(source, settings)
+    _choose_classes_and_holdout(source, settings)
     if pile and settings.split in ("train", "all"):
         pile = _readable(source, tree, [name for name in pile if not layouts.held_by_name(name, settings)])
         source.names, source.labels = source.names + pile, source.labels + [""] * len(pile)
-    if not (
-        packs
-        or layout.labels
-        or settings.paired
-        or settings.classes
-        or settings.patterns
-        or settings.class_names
-    ):
+    chooses = settings.classes or settings.patterns or settings.class_names
+    if not (packs or layout.labels or settings.paired or chooses):
         source.class_folders = _class_folders(tree, layout, ours)
 
     inputs = [source.partners[name] for name in source.names if name in source.partners]
@@ -225,13 +218,13 @@ def _from_tree(title: str, tree: Tree, only: str | None, settings: DataSettings,
 
 
 def _wrapper(names: list[str]) -> str:
-    """The folders that hold all of these names, which are sorted."""
+    """Return the path of the folder that holds all of these names, which are sorted."""
     common = posixpath.commonpath([posixpath.dirname(names[0]), posixpath.dirname(names[-1])])
     return common and common + "/"
 
 
 def _class_folders(tree: Tree, layout: Layout, ours: tuple[str, ...]) -> set[str]:
-    """The classes of every split, and the folders beside them that hold no files at all."""
+    """Return the classes of every split, and the folders beside them that hold no files at all."""
     places = layout.places
     parents = {f[: -len(label)] for f, (_, label) in places.items() if label and nfc(f).endswith(label)}
     beside = {
@@ -255,8 +248,9 @@ def open_source(
     A setting that has no effect is refused, unless it is a stored run's, for which callers are `lenient`.
     """
     piled = settings.reads == "labelled" and settings.unlabeled
-    source = (_with_pile if piled else _listed)(data, settings, exclude, say)
-    for key, pattern in () if lenient else source.unmatched:
+    source = (_open_with_unlabelled if piled else _open_one)(data, settings, exclude, say)
+    if source.unmatched and not lenient:
+        key, pattern = source.unmatched[0]
         raise UserError(f"The pattern {pattern!r} of {key} matches nothing in {source.title}. Change it.")
     if source.paired_by_folder and settings.pairs != "auto" and not lenient:
         raise UserError(
@@ -272,47 +266,48 @@ def open_source(
 
 
 def _real(path: str | os.PathLike[str]) -> Path:
-    """`Path.resolve` raises on a link that loops."""
+    """Return the absolute path with no links. `Path.resolve` would raise on a link that loops."""
     return Path(os.path.realpath(os.path.expanduser(path)))
 
 
-def _with_pile(
+def _open_with_unlabelled(
     data: Data, settings: DataSettings, exclude: Iterable[str | os.PathLike[str]], say: Say
 ) -> Source:
-    """`data`, and after it the images of `settings.unlabeled`. Either folder may lie inside the other."""
-    given, own = _real(settings.unlabeled), [] if isinstance(data, np.ndarray) else [_real(data)]
+    """List `data`, and after it `settings.unlabeled`. Either folder may lie inside the other."""
+    given = _real(settings.unlabeled)
+    own = [] if isinstance(data, np.ndarray) else [_real(data)]
     training = split_name(given.name) == ("train", ()) or given.name.lower() in ("labeled", "labelled")
     if given in own or (given.parent in own and training):
         raise UserError("--unlabeled is the training data itself, which already counts; leave it out")
-    source = _listed(data, settings, (*exclude, given), say)
+    source = _open_one(data, settings, (*exclude, given), say)
     every = replace(settings.unchosen(), task="generate", fit="pad", exclude=settings.exclude, split="train")
-    pile = _listed(settings.unlabeled, every, (*exclude, *own), say, classless=True)
+    pile = _open_one(settings.unlabeled, every, (*exclude, *own), say, classless=True)
     if own and own[0].is_relative_to(given):  # without the data's folder, its test split is not known as one
         pile.names = [name for name in pile.names if not layouts.held_by_name(name, settings)]
     read, other = source.read, pile.read
     return replace(
         source,
-        names=source.names + [PILE + name for name in pile.names],
+        names=source.names + [UNLABELLED + name for name in pile.names],
         labels=source.labels + [""] * len(pile.names),
-        read=lambda name: other(name.removeprefix(PILE)) if name.startswith(PILE) else read(name),
+        read=lambda name: other(name.removeprefix(UNLABELLED)) if name.startswith(UNLABELLED) else read(name),
         notes=source.notes + [f"Of the unlabelled images: {note}" for note in pile.notes],
-        skipped=source.skipped | {PILE + name: why for name, why in pile.skipped.items()},
+        skipped=source.skipped | {UNLABELLED + name: why for name, why in pile.skipped.items()},
         left_out=source.left_out + pile.left_out,
         unmatched=[each for each in source.unmatched if each[0] == "include" or each in pile.unmatched],
-        maybe_masks=source.maybe_masks | {PILE + name for name in pile.maybe_masks},
+        maybe_masks=source.maybe_masks | {UNLABELLED + name for name in pile.maybe_masks},
         file_sizes=source.file_sizes + pile.file_sizes,
         stamp=source.stamp and pile.stamp and digest([source.stamp, pile.stamp], pile.names),
     )
 
 
-def _listed(
+def _open_one(
     data: Data,
     settings: DataSettings,
     exclude: Iterable[str | os.PathLike[str]],
     say: Say,
     classless: bool = False,
 ) -> Source:
-    """A path that exists wins over a set's name."""
+    """List one array, folder, file or named set. A path that exists wins over a set's name."""
     if isinstance(data, np.ndarray):
         try:
             records = from_array(data, settings.white_level)
@@ -325,7 +320,7 @@ def _listed(
         named = not path.exists() or path in barred or (path / "checkpoints").is_dir()
         if named and title == "demo":
             labels = [demo.CLASSES[i % len(demo.CLASSES)] for i in range(demo.COUNT)]
-            return _in_memory(title, Recorder(lambda i: np.asarray(demo.draw(i)), labels), settings)
+            return _in_memory(title, Records(lambda i: np.asarray(demo.draw(i)), labels), settings)
         if named and title in PUBLIC:
             path = download(title, cache_root(settings), say)
         if not title or not path.exists():

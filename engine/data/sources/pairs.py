@@ -2,13 +2,13 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable
 
 import numpy as np
 
 from ganforge.base.errors import UserError
-from ganforge.base.pixels import LUMA
+from ganforge.base.pixels import luma
+from ganforge.base.terminal import listed
 from ganforge.config.data import DataSettings
 from ganforge.data.images.decode import (
     SIDE_BY_SIDE,
@@ -21,7 +21,7 @@ from ganforge.data.images.decode import (
     has_colour,
     viewed,
 )
-from ganforge.data.sources.selection import listed, nfc
+from ganforge.data.sources.selection import nfc, spread
 from ganforge.data.sources.source import Source
 from ganforge.data.sources.words import split_name
 
@@ -34,7 +34,7 @@ ONE_HUE, OFF_TONE = 0.98, 2.0
 
 
 def _role(name: str, roles: dict[str, str], exact: bool) -> tuple[str, str]:
-    """That of the file's innermost folder which has one, and the rest of its path, with no suffix."""
+    """Return the role of the file's innermost folder that has one, and the rest of its path less suffix."""
     *folders, stem = nfc(name).rpartition(".")[0].split("/")
     for depth, folder in reversed(list(enumerate(folders))):
         split, rest = ("", (folder.lower(),)) if exact else split_name(folder)
@@ -45,16 +45,14 @@ def _role(name: str, roles: dict[str, str], exact: bool) -> tuple[str, str]:
 
 
 def targets(source: Source, names: list[str], settings: DataSettings) -> list[str]:
-    """Of data with folders of inputs and targets, the targets that can be used. Otherwise all the names."""
+    """Return the usable targets if there are folders of inputs and targets, and otherwise all the names."""
     exact = settings.layout == "legacy"
     for roles in (ROLES, LETTERS) if settings.reads == "pairs" and not exact else (ROLES,):
-        found: dict[str, defaultdict[str, list[str]]] = {
-            r: defaultdict(list) for r in ("input", "target", "")
-        }
+        inputs, outputs, others = (defaultdict[str, list[str]](list) for _ in range(3))
+        by_role = {"input": inputs, "target": outputs, "": others}
         for name in names:
             role, stem = _role(name, roles, exact)
-            found[role][stem].append(name)
-        inputs, outputs, others = found.values()
+            by_role[role][stem].append(name)
         if inputs and outputs and (roles is ROLES or settings.pairs == "auto"):
             break
     else:
@@ -72,19 +70,14 @@ def targets(source: Source, names: list[str], settings: DataSettings) -> list[st
         source.notes.append(f"Used without a partner, since colour is enough: {listed(alone)}")
     else:
         source.skipped |= alone
-    if not (
-        kept := [
-            name
-            for name in names
-            if name in source.partners or (name in alone and name not in source.skipped)
-        ]
-    ):
+    used = source.partners.keys() | (alone.keys() - source.skipped.keys())
+    if not (kept := [name for name in names if name in used]):
         raise source.nothing_usable({})
     return kept
 
 
 def with_masks(source: Source, photos: list[str], masks: dict[str, str], settings: DataSettings) -> list[str]:
-    """The targets, if photos and their masks are the pairs. Nothing but `pairs` says which comes first."""
+    """Return the targets if photos and their masks are the pairs. Only `pairs` says which comes first."""
     asked = settings.pairs in ("photo-mask", "mask-photo")
     if masks and settings.pairs == "auto":
         raise UserError(
@@ -109,8 +102,9 @@ def with_masks(source: Source, photos: list[str], masks: dict[str, str], setting
 
 
 def _refuse_twins(names: Iterable[str]) -> None:
-    """Two folders with the same stems hold inputs and targets, but nothing says which is which."""
-    stems, seen = defaultdict(set), dict[object, str]()
+    """Refuse two folders with the same stems, since nothing says which holds the inputs."""
+    stems = defaultdict(set)
+    seen: dict[object, str] = {}
     for name in names:
         folder, _, file = name.rpartition("/")
         stems[folder].add(file.rpartition(".")[0])
@@ -124,13 +118,15 @@ def _refuse_twins(names: Iterable[str]) -> None:
 
 
 def _refuse_whole_pictures(source: Source, settings: DataSettings) -> None:
-    """A wide photo is not a pair."""
-    spec, votes = ImageSpec((1, 1), 3, "patch", "smooth", settings.background, settings.white_level), {}
-    for name in source.names[:: -(-4 * len(source.names) // SAMPLE) or 1]:
-        with suppress(UserError, OSError):  # reported when the image is decoded
-            image = viewed(source.read(name), spec, False)[0]
-            if image.width >= SIDE_BY_SIDE * image.height:
-                votes[name] = continuous(image)
+    """Refuse wide photos that show no seam, and so are not pairs."""
+    spec = ImageSpec((1, 1), 3, "patch", "smooth", settings.background, settings.white_level)
+
+    def seamless(raw: Raw) -> bool | None:
+        image = viewed(raw, spec, False)[0]
+        return continuous(image) if image.width >= SIDE_BY_SIDE * image.height else None
+
+    judged = source.usable(spread(source.names, SAMPLE // 4), seamless)
+    votes = {name: vote for name, vote in judged.items() if vote is not None}
     if 2 * sum(votes.values()) > len(votes):
         raise UserError(
             f"{max(votes, key=votes.__getitem__)} and others show no seam between an input and a target. If "
@@ -138,19 +134,18 @@ def _refuse_whole_pictures(source: Source, settings: DataSettings) -> None:
         )
 
 
-def _thumbnails(read: Callable[[str], Raw], names: Sequence[str], settings: DataSettings) -> np.ndarray:
-    spec, found = ImageSpec((32, 16), 3, "stretch", "nearest", settings.background, settings.white_level), []
-    for name in names[:: -(-len(names) // SAMPLE) or 1]:
-        with suppress(UserError, OSError):  # reported when the image is decoded
-            found.append(decode(read(name), spec)[0])
-    return np.array(found).reshape(-1, *spec.shape)
+def _thumbnails(source: Source, settings: DataSettings) -> np.ndarray:
+    spec = ImageSpec((32, 16), 3, "stretch", "nearest", settings.background, settings.white_level)
+    found = source.usable(spread(source.names, SAMPLE), lambda raw: decode(raw, spec)[0])
+    return np.array([*found.values()]).reshape(-1, *spec.shape)
 
 
 def _toned(pictures: np.ndarray) -> bool:
-    """Whether they are all grey, or prints of one tone such as sepia."""
+    """Tell whether the pictures are all grey, or prints of one tone such as sepia."""
     pixels = pictures.reshape(len(pictures), -1, 3).astype(float)
-    luma = pixels @ np.array(LUMA)[:, None]
-    chroma, powers = pixels - luma, (luma / 255) ** np.arange(4)
+    brightness = luma(pixels)[..., None]
+    chroma = pixels - brightness
+    powers = (brightness / 255) ** np.arange(4)
     off_tone = np.sqrt(np.mean((chroma - powers @ (np.linalg.pinv(powers) @ chroma)) ** 2))
     one_hue = np.linalg.norm(chroma.sum((0, 1))) > ONE_HUE * np.linalg.norm(chroma, axis=2).sum()
     return not any(map(has_colour, pictures)) or (one_hue and off_tone < OFF_TONE)
@@ -162,7 +157,8 @@ def prepare(source: Source, settings: DataSettings) -> None:
     asked = settings.pairs in ("left-right", "right-left") and not source.paired_by_folder
     right = settings.pairs != "right-left"  # the target's half
     if settings.reads == "pairs" and partners:
-        source.read, source.whole = lambda name: Pair(read(name), read(partners[name])), False
+        source.read = lambda name: Pair(read(name), read(partners[name]))
+        source.whole = False
         return
     if settings.reads == "pairs":
         if not asked and settings.layout != "legacy":
@@ -172,7 +168,7 @@ def prepare(source: Source, settings: DataSettings) -> None:
             Half(whole := read(name), right, asked), Half(whole, not right, asked)
         )
     else:
-        if not len(pictures := _thumbnails(read, source.names, settings)):
+        if not len(pictures := _thumbnails(source, settings)):
             return
         if _toned(pictures):
             raise UserError(
@@ -184,5 +180,6 @@ def prepare(source: Source, settings: DataSettings) -> None:
             return
         right = right if asked else sides[1]
         source.read = lambda name: Half(read(name), right, True)
-    source.whole, source.input_half = False, "left" if right else "right"
+    source.whole = False
+    source.input_half = "left" if right else "right"
     source.notes.append(f"Each image is a pair, with its input on the {source.input_half} (see pairs)")

@@ -39,7 +39,7 @@ PUBLIC = {
 
 
 def download(name: str, root: Path, say: Say) -> Path:
-    """The set's folder. It gets its final name only when it is whole."""
+    """Return the set's folder, after downloading it if need be. It gets its name only when it is whole."""
     import pooch
 
     address, files = PUBLIC[name]

@@ -33,15 +33,16 @@ KINDS = re.compile(
 CIFAR = {"cifar10": (1, "batches.meta.txt", 10), "cifar100": (2, "fine_label_names.txt", 100)}
 
 
-class Recorder(NamedTuple):
+class Records(NamedTuple):
     picture: Callable[[int], np.ndarray]  # uint8 [H, W] or [H, W, C]
     labels: Sequence[str]  # one a picture; "" for none
     note: str = ""
 
 
 def parse_idx(data: Buffer, dimensions: int) -> np.ndarray:
-    """Two zero bytes, a type (8 is uint8), the dimensions and their big-endian sizes, then the values."""
-    start, packed = 4 + 4 * dimensions, data[:2] == b"\x1f\x8b"
+    """Parse IDX: two zero bytes, a type (8 is uint8), the dimensions, their big-endian sizes, the values."""
+    start = 4 + 4 * dimensions
+    packed = data[:2] == b"\x1f\x8b"
     stream = gzip.GzipFile(fileobj=io.BytesIO(data)) if packed else io.BytesIO(data[:start])
     try:
         header = stream.read(start)
@@ -62,8 +63,8 @@ def parse_idx(data: Buffer, dimensions: int) -> np.ndarray:
     return np.frombuffer(data, np.uint8, offset=start).reshape(shape)
 
 
-def parse_cifar(data: Buffer, label_bytes: int, classes: Sequence[str]) -> Recorder:
-    """Each record is its labels, then 32x32 planes of red, green and blue."""
+def parse_cifar(data: Buffer, label_bytes: int, classes: Sequence[str]) -> Records:
+    """Parse CIFAR's records: the labels, then 32x32 planes of red, green and blue."""
     length = label_bytes + 3 * 32 * 32
     if len(data) % length:
         raise UserError(f"the record at byte {len(data) // length * length} is cut short")
@@ -72,12 +73,13 @@ def parse_cifar(data: Buffer, label_bytes: int, classes: Sequence[str]) -> Recor
     if (wrong := np.flatnonzero(labels >= len(classes))).size:
         raise UserError(f"the record at byte {wrong[0] * length} is in none of the {len(classes)} classes")
     pictures = rows[:, label_bytes:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
-    return Recorder(pictures.__getitem__, [classes[label] for label in labels.tolist()])
+    return Records(pictures.__getitem__, [classes[label] for label in labels.tolist()])
 
 
-def parse_gnt(data: Buffer) -> Recorder:
-    """Each record is its size, a GBK character, width and height, then grey pixels by rows."""
-    places, labels, at = [], [], 0
+def parse_gnt(data: Buffer) -> Records:
+    """Parse CASIA's records: a size, a GBK character, width and height, then grey pixels by rows."""
+    places, labels = [], []
+    at = 0
     while at < len(data):
         if at + 10 > len(data):
             raise UserError(f"the record at byte {at} is cut short")
@@ -90,11 +92,11 @@ def parse_gnt(data: Buffer) -> Recorder:
         labels.append(label if len(label) == 1 and label != "\ufffd" else f"0x{code.hex()}")
         places.append(((height, width), at + 10))
         at += size
-    return Recorder(lambda i: np.ndarray(places[i][0], np.uint8, data, places[i][1]), labels)  # type: ignore[arg-type]
+    return Records(lambda i: np.ndarray(places[i][0], np.uint8, data, places[i][1]), labels)  # type: ignore[arg-type]
 
 
 def parse_npy(data: Buffer) -> np.ndarray:
-    """A view of the values, where `np.load` would copy them. Object arrays are pickles, and are refused."""
+    """Return a view of the values, where `np.load` would copy a zip's. Object arrays are refused."""
     head, npy = io.BytesIO(data[: 1 << 16]), np.lib.format
     try:
         read_header = npy.read_array_header_1_0 if npy.read_magic(head)[0] == 1 else npy.read_array_header_2_0
@@ -105,8 +107,8 @@ def parse_npy(data: Buffer) -> np.ndarray:
         raise UserError(f"it is not a whole array of numbers ({error})") from None
 
 
-def from_array(array: np.ndarray, white_level: WhiteLevel) -> Recorder:
-    """[N, H, W], [N, H, W, C] or [N, C, H, W], with one scaling for the whole array."""
+def from_array(array: np.ndarray, white_level: WhiteLevel) -> Records:
+    """Return the pictures of [N, H, W], [N, H, W, C] or [N, C, H, W], with one scaling for them all."""
     shape, channels = array.shape, (1, 3, 4)
     if array.ndim == 4 and shape[3] not in channels and shape[1] in channels:
         array = array.transpose(0, 2, 3, 1)
@@ -117,7 +119,7 @@ def from_array(array: np.ndarray, white_level: WhiteLevel) -> Recorder:
         raise UserError(f"it holds {array.dtype}, not real numbers")
     low, high = array_range(array, white_level)
     note = "" if (low, high) == (0, 255) else f"values from {low:g} to {high:g} are scaled to black to white"
-    return Recorder(lambda i: to_uint8(array[i], low, high), [""] * len(array), note)
+    return Records(lambda i: to_uint8(array[i], low, high), [""] * len(array), note)
 
 
 def kind_of(tree: Tree, name: str) -> str | None:
@@ -126,7 +128,7 @@ def kind_of(tree: Tree, name: str) -> str | None:
 
 
 def companion(tree: Tree, name: str, kind: str) -> str | None:
-    """The file beside `name` that holds its labels or its class names."""
+    """Return the file beside `name` that holds its labels or its class names, if there is one."""
     folder, base = posixpath.split(name)
     if kind == "idx":
         base = base.removesuffix(".gz").replace("images", "labels").replace("idx3", "idx1")
@@ -134,8 +136,9 @@ def companion(tree: Tree, name: str, kind: str) -> str | None:
     return next((p for p in (path, path + ".gz") if p != name and p in tree.files), None)
 
 
-def read_records(tree: Tree, name: str, kind: str, white_level: WhiteLevel) -> Recorder:
-    other, reading = companion(tree, name, kind), name
+def read_records(tree: Tree, name: str, kind: str, white_level: WhiteLevel) -> Records:
+    other = companion(tree, name, kind)
+    reading = name
     try:
         data = tree.map(name)
         if kind == "gnt":
@@ -150,11 +153,11 @@ def read_records(tree: Tree, name: str, kind: str, white_level: WhiteLevel) -> R
         if name.rpartition("/")[2].startswith("emnist-"):  # EMNIST stores its pictures by columns
             pictures = pictures.transpose(0, 2, 1)
         if other is None:
-            return Recorder(pictures.__getitem__, [""] * len(pictures), "no labels file lies beside it")
+            return Records(pictures.__getitem__, [""] * len(pictures), "no labels file lies beside it")
         reading = other
         labels = parse_idx(tree.map(other), 1)
         if len(labels) != len(pictures):
             raise UserError(f"it has {len(labels)} labels for {len(pictures)} pictures")
-        return Recorder(pictures.__getitem__, list(map(str, labels.tolist())))
+        return Records(pictures.__getitem__, list(map(str, labels.tolist())))
     except UserError as error:
         raise UserError(f"Cannot use {tree.root}/{reading}: {error}. Replace it, or set exclude.") from None

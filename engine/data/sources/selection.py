@@ -2,12 +2,13 @@
 
 import difflib
 import fnmatch
+import math
 import os
 import re
 import unicodedata
 import zlib
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
 
 from ganforge.base.errors import UserError
@@ -22,20 +23,32 @@ def class_name(text: str) -> str:
     return nfc(os.fsencode(text).decode(errors="backslashreplace"))
 
 
+def by_folder(names: Iterable[str]) -> dict[str, list[str]]:
+    folders = defaultdict(list)
+    for name in names:
+        folders[name.rpartition("/")[0]].append(name)
+    return dict(folders)
+
+
+def spread(names: Sequence[str], most: int) -> Sequence[str]:
+    """Return at most so many of the names, evenly spaced."""
+    return names[:: math.ceil(len(names) / most) or 1]
+
+
 def lot(name: str) -> float:
-    """In [0, 1), by name, so that adding photos moves none across a split."""
+    """Return a hash of the name in [0, 1). Splitting by it, added photos move no others across."""
     return zlib.crc32(os.fsencode(nfc(name))) * 2654435761 % 2**32 / 2**32  # spreads CRC's linear bits
 
 
 def _matcher(*patterns: str) -> Callable[[str], bool]:
-    """A pattern matches any run of whole parts of a path, in either case."""
+    """Return a test of paths. A pattern matches any run of whole parts of one, in either case."""
     globs = (fnmatch.translate(f"*/{nfc(each).removeprefix('./').strip('/')}/*") for each in patterns)
     matches = re.compile("|".join(globs), re.IGNORECASE).match
     return lambda name: bool(matches(f"/{nfc(name)}/"))
 
 
 def unmatched(names: list[str], settings: DataSettings) -> list[tuple[str, str]]:
-    """The patterns that match none of the names, each with its setting."""
+    """Return the patterns that match none of the names, each with its setting."""
     given = ((key, each) for key, patterns in settings.patterns.items() for each in patterns)
     return [(key, each) for key, each in given if not any(map(_matcher(each), names))]
 
@@ -49,7 +62,7 @@ def by_patterns(names: list[str], settings: DataSettings) -> list[str]:
 
 
 def by_split(names: list[str], splits: list[str], settings: DataSettings) -> list[str]:
-    """The names in the chosen split, of data that is divided. `holdout` divides the rest later."""
+    """Return the names in the chosen split. Data with no split is left for `holdout` to divide."""
     found = sorted(set(splits) - {"other"})
     if settings.split == "all" or (not found and settings.split == "train"):
         return names
@@ -64,7 +77,8 @@ def by_split(names: list[str], splits: list[str], settings: DataSettings) -> lis
 def by_class(names: list[str], labels: list[str], settings: DataSettings) -> tuple[list[str], list[str]]:
     if not settings.classes:
         return names, labels
-    wanted, present = set(map(class_name, settings.classes)), sorted(set(labels) - {""})
+    wanted = set(map(class_name, settings.classes))
+    present = sorted(set(labels) - {""})
     for name in sorted(wanted.difference(present)):
         near = difflib.get_close_matches(name, present, 1)
         cure = (
@@ -76,9 +90,10 @@ def by_class(names: list[str], labels: list[str], settings: DataSettings) -> tup
 
 
 def class_notes(labels: Iterable[str], folders: Iterable[str]) -> list[str]:
-    """What is odd about the classes. `folders` are the classes that the data's folders promise."""
+    """Return remarks on what is odd about the classes. `folders` are those that the folders promise."""
     counts = Counter(labels)
-    loose, notes = counts.pop("", 0), []
+    loose = counts.pop("", 0)
+    notes = []
     if empty := sorted(set(folders) - set(counts) - {""}):
         notes.append(f"Folders with no image in use are not classes: {listed(empty)}")
     if counts:

@@ -5,13 +5,19 @@ import os
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import TypeVar
+
+import numpy as np
 
 from ganforge.base.errors import UserError
 from ganforge.base.terminal import listed, printable
-from ganforge.data.images.decode import Half, Marked, Pair, Raw
+from ganforge.data.images.decode import Half, ImageSpec, Marked, Pair, Raw, Size, decode
 from ganforge.data.sources.selection import class_notes, nfc
+
+T = TypeVar("T")
 
 MAX_HASHED_BYTES = 4 << 30  # above this, reading everything would hold up a streamed start
 EXPECTED = "Expected a folder or zip of images (JPEG, PNG...), or of IDX, CIFAR binary, .gnt or .npy files."
@@ -59,17 +65,30 @@ class Source:
     whole: bool = True  # DALI could stream it: each image is all of one file, and their order is by name
 
     def key(self, name: str) -> str:
-        """The image's name wherever the data is put, and however it is packed."""
+        """Return a name for the image that is the same wherever the data is put, and however it is packed."""
         return nfc(name.removeprefix(self.wrapper))
 
+    def decode(self, name: str, spec: ImageSpec) -> tuple[np.ndarray, Size]:
+        """Return the image as training sees it, and its own size."""
+        return decode(self.read(name), spec, name in self.maybe_masks)
+
+    def usable(self, names: Iterable[str], measure: Callable[[Raw], T]) -> dict[str, T]:
+        """Return what `measure` makes of each image, less those that fail: decoding reports them."""
+        found = {}
+        for name in names:
+            with suppress(UserError, OSError):
+                found[name] = measure(self.read(name))
+        return found
+
     def fingerprint(self, checksums: Iterable[int]) -> str:
-        """The same wherever the data is put. `checksums` is consumed only if the data is small enough."""
+        """Return a digest that survives moving the data. `checksums` is consumed only for smaller sets."""
         contents = checksums if sum(self.file_sizes) <= MAX_HASHED_BYTES else self.file_sizes
         return digest(map(self.key, self.names), self.labels, contents, self.marks)
 
     def reading(self, labels: Sequence[str], skipped: dict[str, str], most: int | None = 8) -> list[str]:
-        """The first classes with their counts, and how many files are not used."""
-        counts, left = sorted(Counter(filter(None, labels)).items()), self.left_out
+        """Return two lines: the first classes with their counts, and how many files are not used."""
+        counts = sorted(Counter(filter(None, labels)).items())
+        left = self.left_out
         classes = listed((f"{name} ({count:,})" for name, count in counts), most or len(counts))
         parts = [f"{left['masks']:,} masks", f"{left['test']:,} of the test split"]
         parts += [f"{left[split]:,} of the {split} split" for split in ("val", "train") if left[split]]
@@ -78,7 +97,7 @@ class Source:
         return [printable(f"Classes: {classes or 'none'}"), f"Left out: {', '.join(parts)}"]
 
     def remarks(self, labels: Sequence[str], skipped: dict[str, str], most: int | None = None) -> list[str]:
-        """What the user should know, given the labels of the usable images and those found unusable."""
+        """Return what the user should know, given the usable images' labels and the unusable images."""
         reasons = [f"  {name}: {why}" for name, why in sorted((self.skipped | skipped).items())]
         lines = self.notes[:most] + (class_notes(labels, self.class_folders) if labels else [])
         if reasons:

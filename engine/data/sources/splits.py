@@ -7,7 +7,8 @@ from itertools import combinations
 from typing import NamedTuple
 
 from ganforge.base.errors import UserError
-from ganforge.data.sources.selection import class_name, listed
+from ganforge.base.terminal import listed
+from ganforge.data.sources.selection import class_name
 from ganforge.data.sources.words import ASIDE, FILLERS, SPLITS, Ambiguous, made_of, split_name
 
 Node = dict[str, "Node"]  # a folder's subfolders; the key "" says that it holds images itself
@@ -21,7 +22,7 @@ class Place(NamedTuple):
 
 
 def places(folders: Iterable[str], layout: str, classless: bool) -> dict[str, Place]:
-    """Reads each path as wrapping folders, a split and a class, of which any may be absent.
+    """Return each folder's place, reading its path as wrapping folders, a split and a class, all optional.
 
     In `classless` data no class can be mistaken for a split, and all that is not held out is for training.
     """
@@ -58,7 +59,7 @@ class Step(NamedTuple):
 
 
 def _walk(node: Node, at: Step, careful: bool) -> Iterator[tuple[str, str, tuple[str, ...]]]:
-    """Each folder of images, with its split and the rest of its path. A `careful` walk refuses a doubt."""
+    """Yield each folder of images, its split and the rest of its path. A `careful` walk refuses a doubt."""
     inner = {name: child for name, child in node.items() if name}
     if at.locked and _divided(inner) and all(split_name(n).split and not split_name(n).rest for n in inner):
         raise UserError(
@@ -88,7 +89,7 @@ def _walk(node: Node, at: Step, careful: bool) -> Iterator[tuple[str, str, tuple
 
 
 def _spelt(name: str) -> list[str]:
-    """The other words of a split's name, in the case that they have there."""
+    """Return the other words of a split's name, in the case that they have there."""
     return [name[name.lower().rfind(word) :][: len(word)] for word in split_name(name).rest]
 
 
@@ -128,13 +129,13 @@ def _refuse_twins(inner: Node) -> None:
 
 
 def _divided(names: Collection[str]) -> bool:
-    """Whether two of the names differ only in their split."""
+    """Tell whether two of the names differ only in their split."""
     named = {each for each in map(split_name, names) if each.split}
     return len(named) > len({rest for _, rest in named})
 
 
 def _splits(inner: Node, careful: bool) -> dict[str, str]:
-    """Those of some sibling folders that are splits. A class may be called `train` or `test_tube`."""
+    """Return those of some sibling folders that are splits. A class may be called `train` or `test_tube`."""
     named = {name: each for name in inner if (each := split_name(name)).split}
     if not (named or careful):
         return {}
@@ -181,7 +182,7 @@ def _splits(inner: Node, careful: bool) -> dict[str, str]:
 
 
 def numbered(names: list[str]) -> dict[str, str]:
-    """Each image's split, if all have names such as `train_12.png` and `test_3.png`."""
+    """Return each image's split, if all have names such as `train_12.png` and `test_3.png`."""
     found = {}
     for name in names:
         if not (match := NUMBERED.fullmatch(name)):

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ganforge.base.errors import UserError
-from ganforge.data.sources.selection import listed, nfc
+from ganforge.base.terminal import listed
+from ganforge.data.sources.selection import nfc
 from ganforge.data.sources.trees import Tree
 from ganforge.data.sources.words import PICTURES, split_name, suffix_of, words
 
@@ -59,7 +60,7 @@ NAMES = Columns(
 
 
 def _key(text: str) -> str:
-    """A spreadsheet drops the zeros that start a number."""
+    """Return the text as it is compared: in lower case, less the leading zeros that spreadsheets drop."""
     return text.lstrip("0") or "0" if text.isdecimal() else nfc(text).lower()
 
 
@@ -75,7 +76,7 @@ class Images:
             self._stems[_key(posixpath.basename(folder)), stem].append(name)  # classes may number files alike
 
     def called(self, cell: str, folder: str = "", split: str = "train") -> list[str]:
-        """Of several, those that fit `cell` best, seen from `folder`; and of those, the ones in `split`."""
+        """Return the images that fit `cell` best, seen from `folder`. A tie goes to those in `split`."""
         path = nfc(cell).replace("\\", "/").lower()
         bare = suffix_of(path) not in PICTURES
         stem = posixpath.basename(path if bare else path.rpartition(".")[0])
@@ -281,7 +282,7 @@ def own_labels(tree: Tree, name: str, images: Images, notes: list[str]) -> Assig
 
 
 def renamed(path: str, labels: list[str], notes: list[str]) -> list[str]:
-    """The labels under the names that `class_names` gives them."""
+    """Return the labels under the names that `class_names` gives them."""
     classes, loosely = set(labels) - {""}, defaultdict(list)
     for label in sorted(classes):
         loosely[_key(label)].append(label)
@@ -298,7 +299,7 @@ def renamed(path: str, labels: list[str], notes: list[str]) -> list[str]:
 
 
 def listed_splits(tree: Tree, lists: list[str], images: Images) -> dict[str, str]:
-    """The images that lists such as VOC's `test.txt` hold out. A line starts with an image's name."""
+    """Return the split of each image that the lists hold out. A line starts with an image's name."""
     found: dict[str, str] = {}
     split_of = {name: "test" if "test" in posixpath.basename(name).lower() else "val" for name in lists}
     for name in sorted(lists, key=split_of.__getitem__, reverse=True):  # test comes last, and so wins

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ganforge.base.errors import UserError
-from ganforge.data.sources.selection import listed
+from ganforge.base.terminal import listed
 
 MAX_MEMBER_BYTES = 2 << 30
 MAX_EXPANSION = 200  # of an archive that unpacks to over 1 GiB
@@ -31,7 +31,7 @@ def _check_depth(root: str, name: str) -> None:
 
 
 class Folder:
-    """Links are followed, after everything real, so that each file is found once and by its own name."""
+    """A folder's files. Links are followed last, so that each file is found once and by its own name."""
 
     def __init__(self, root: Path, exclude: Iterable[Path] = (), nested: bool = True) -> None:
         self.root = str(root)
@@ -39,7 +39,8 @@ class Folder:
         self.folders: set[str] = set()  # each ends with a slash
         self.unreadable: dict[str, str] = {}  # path inside: why
         self.notes: list[str] = []
-        seen, barred = set[str](), [path for path in exclude if not root.is_relative_to(path)]
+        seen: set[str] = set()
+        barred = [path for path in exclude if not root.is_relative_to(path)]
         queue = deque([("", root)])  # real folders join at the front, links at the back
         while queue:
             name, path = queue.popleft()
@@ -48,8 +49,8 @@ class Folder:
                 continue
             try:
                 if not path.is_dir():
-                    listed = nested and str(path.parent) in seen and path.suffix and not _hidden(path.name)
-                    if not (listed and path.exists()):
+                    found = nested and str(path.parent) in seen and path.suffix and not _hidden(path.name)
+                    if not (found and path.exists()):
                         self._add(name, path)
                 elif nested or not name:
                     self._list(name and name + "/", path, queue)
@@ -80,7 +81,7 @@ class Folder:
             return file.read()
 
     def map(self, name: str) -> bytes | mmap.mmap:
-        """As `read`, without taking memory for a large file."""
+        """Return the file's bytes, without taking memory for a large file."""
         with open(f"{self.root}/{name}", "rb") as file:
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if self.files[name][0] else b""
 
@@ -101,7 +102,8 @@ class Archive:
         for member in self._handles[os.getpid()].infolist():
             name = self._name(member, encoding)
             parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".")]
-            inside, is_folder = "/".join(parts), name.endswith(("/", "\\"))
+            inside = "/".join(parts)
+            is_folder = name.endswith(("/", "\\"))
             if ".." in parts or ntpath.splitdrive(inside)[0]:
                 self.unreadable[name] = "its path leads out of the archive"
             elif parts and not any(map(_hidden, parts)):
@@ -123,7 +125,7 @@ class Archive:
             )
 
     def _name(self, member: zipfile.ZipInfo, encoding: str) -> str:
-        """A zip does not say how its names are encoded, unless it flags them as UTF-8."""
+        """Return the member's name. A zip does not give its encoding, unless it flags it as UTF-8."""
         if member.flag_bits & 0x800 or member.filename.isascii():
             return member.filename
         raw = member.orig_filename.encode("cp437")  # as which zipfile has read them

@@ -48,7 +48,7 @@ def suffix_of(name: str) -> str:
 
 @lru_cache(1 << 14)
 def words(name: str) -> tuple[str, ...]:
-    """`JPEGImages`, `trainA` and `train2017` are two words each. All are in lower case."""
+    """Return the name's words in lower case. `JPEGImages`, `trainA` and `train2017` have two each."""
     found: list[str] = []
     for word in map(str.lower, _WORD.findall(name)):
         found += glued.groups() if (glued := _GLUED.fullmatch(word)) else [word]
@@ -56,13 +56,13 @@ def words(name: str) -> tuple[str, ...]:
 
 
 def made_of(name: str, known: frozenset[str]) -> bool:
-    """Whether the name has words, and all of them, numbers aside, are `known`."""
+    """Tell whether the name has words, and all of them, numbers aside, are `known`."""
     spelt = {word for word in words(name) if not word.isdigit()}
     return bool(spelt) and spelt <= known
 
 
 def split_name(name: str) -> SplitName:
-    """`train_val` is for training, and `train_test_split` is no split."""
+    """Return the split that a name gives. `train_val` is for training, and `train_test_split` is none."""
     found = {SPLITS[word] for word in words(name) if word in SPLITS}
     split = "train" if found == {"train", "val"} else found.pop() if len(found) == 1 else ""
     return SplitName(split, tuple(w for w in words(name) if not (w in SPLITS or w in FILLERS or w.isdigit())))

@@ -29,7 +29,7 @@ def test_the_report_and_the_images_are_what_training_sees(user):
     assert written == [out / name for name in ("a/b.jpg.png", "a/c.png.png", "z/copy.bmp.png")]
     pixels = user.pixels(size=(20, 12))
     assert np.array_equal([np.asarray(Image.open(path)) for path in written], pixels)
-    assert np.abs(np.asarray(Image.open(out / SHEET))[2:14, 24:44] - pixels[1]).mean() < 6
+    assert np.abs(np.asarray(Image.open(out / SHEET))[:12, 22:42] - pixels[1]).mean() < 6
     with pytest.raises(UserError, match="not empty"):
         user.inspect(out=out)
 

@@ -251,7 +251,7 @@ def test_crops_hold_the_defect(marks, fit, user):
     images = user.batch(user.open(size=(32, 32), fit=fit).batches(64, 0), 0)[0]
     assert (images[..., 1] < 16).any((1, 2)).all()
     broken = user.put("3_mask.png" if marks == "mask" else "3.json", b"junk").name
-    assert f"its mask {broken} is damaged" in user.inspect().skipped["3.png"]
+    assert f"its mask {broken} is unusable" in user.inspect().skipped["3.png"]
 
 
 @pytest.mark.parametrize("pattern", ["{}.png", "a/{}.png b/{}.png"])
