@@ -10,8 +10,8 @@ from ganforge.config.settings import Config
 from ganforge.data.loaders.resident import ResidentBatches
 from ganforge.kernels.blocks import Kernels
 from ganforge.runtime.ranks import ALONE, Ranks
-from ganforge.tasks.task import Task
-from ganforge.training.stepper import TASKS, Stepper
+from ganforge.tasks.task import TrainingData
+from ganforge.training.stepper import Start, Stepper
 
 CLASSES = 2
 
@@ -21,10 +21,12 @@ def config(**changes: Any) -> Config:
 
 
 def of_recipe(name: str, kind: str = "cuda", /, **changes: Any) -> Config:
-    """Another recipe's settings, as they would be resolved on colour images in classes."""
-    settings = recipe.read(name)[kind]
-    resolved = {"size": 64, "channels": 3, "input_channels": 1, "conditional": True}
-    return settings.updated({k: v for k, v in resolved.items() if getattr(settings, k) == "auto"} | changes)
+    """Returns a recipe's settings, as they would be resolved on colour images in classes."""
+    settings = recipe.read(name)[kind].updated(changes)
+    usual = {"size": (64, 64), "channels": 3, "input_channels": 1, "conditional": True}
+    return settings.resolved(
+        **{key: value for key, value in usual.items() if getattr(settings, key) == "auto"}
+    )
 
 
 def batches(settings: Config, device: str | torch.device) -> ResidentBatches:
@@ -37,24 +39,21 @@ def batches(settings: Config, device: str | torch.device) -> ResidentBatches:
     return ResidentBatches(images, settings.batch, settings.seed, labels)
 
 
-def counts(settings: Config) -> list[int]:
-    return [2] * CLASSES * bool(settings.conditional or settings.reads == "labelled")
+def training_data(settings: Config, resident: ResidentBatches) -> TrainingData:
+    counts = [2] * CLASSES if settings.conditional or settings.reads == "labelled" else []
+    return TrainingData(resident, counts, resident.images[: sum(counts)])
 
 
-def stepper(settings: Config, data: ResidentBatches) -> Stepper:
+def stepper(settings: Config, resident: ResidentBatches) -> Stepper:
     """Returns one that is planned as `train` would plan it, from the recipe's own budget."""
-    known, steps = counts(settings), settings.total_steps(len(data.images))
     seconds = None if settings.minutes is None else 60 * settings.minutes
-    return Stepper(
-        settings, data, known, examples=data.images[: sum(known)], steps_left=steps, seconds_left=seconds,
-        say=lambda _: None,
-    )  # fmt: skip
+    start = Start(settings.total_steps(len(resident.images)), seconds)
+    return Stepper(settings, training_data(settings, resident), start)
 
 
 def task(
     settings: Config, device: str | torch.device, dtype: torch.dtype, kernels: Kernels, ranks: Ranks = ALONE
-) -> Task:
-    data, known = batches(settings, device), counts(settings)
-    made = TASKS[settings.task](settings, data, dtype, kernels, known, data.images[: sum(known)], ranks=ranks)
-    made.batches.prepare(0)
-    return made
+) -> Any:
+    data = training_data(settings, batches(settings, device))
+    data.batches.prepare(0)
+    return settings.task_spec.load()(settings, data, dtype, kernels, ranks=ranks)

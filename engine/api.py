@@ -11,15 +11,20 @@ from ganforge.base.files import create, expanded, refuse_taken, refuse_unwritabl
 from ganforge.base.pixels import png
 from ganforge.base.terminal import say
 from ganforge.config import recipe as recipe_files
-from ganforge.config.settings import Config
+from ganforge.config.data import DataSettings
+from ganforge.config.parsing import parse
+from ganforge.config.recipe import DEFAULT
+from ganforge.config.settings import Settings
+from ganforge.config.tasks import TASKS
 from ganforge.export.description import PRECISIONS
 from ganforge.export.driver import sees_gpu
 from ganforge.models.classifier import Classifier, Verdict
 from ganforge.models.generator import Model
+from ganforge.models.info import AnyModel
 from ganforge.models.translator import Translator
 from ganforge.models.writing import page
 from ganforge.runs.folder import Run
-from ganforge.training.start import DEFAULT_RECIPE, device_of, readable, source_of
+from ganforge.training.start import device_of, readable, source_of
 from ganforge.training.start import resume as resume
 from ganforge.training.start import train as train
 
@@ -33,6 +38,7 @@ if TYPE_CHECKING:
     from ganforge.models.translate_files import Converted
 
 Inputs = str | Path | Iterable[str | Path]
+EVAL_PICTURES = {"generator": "nearest", "translator": "outputs", "classifier": "confusion"}  # their names
 Kind = TypeVar("Kind", Model, Translator, Classifier)
 
 
@@ -55,31 +61,35 @@ def load(
     `kind` is the class that you expect: a type checker then knows it, and another is refused.
     A run of your own networks needs a `generator` like the one that it trained.
     """
+    loaded, task = _opened(model, checkpoint, device, generator)
+    if kind is None or isinstance(loaded, kind):
+        return loaded
+    what = {
+        "generator": "draws from noise; `sample` it, or see `ganforge recipes` for other models",
+        "translator": f"makes an image of an image; use `ganforge {TASKS[task].command.format('MODEL')}`",
+        "classifier": "is a classifier; use `ganforge classify`, or `export --generator` to draw",
+    }
+    raise UserError(f"{model} {what[TASKS[task].model]}")
+
+
+def _opened(
+    model: str | Path, checkpoint: str | int, device: str | None, generator: "nn.Module | None" = None
+) -> tuple[AnyModel, str]:
+    """Returns the model in a run or an ONNX file, and the name of its task."""
     path = expanded(model)
     if path.is_dir():
         from ganforge.tasks.shipping import as_model, restore
 
-        loaded = as_model(
-            *restore(Run(path), checkpoint, False if generator is None else generator), device_of(device)
-        )
-    elif not path.exists() or path.suffix in (".safetensors", ".toml"):
+        net, header = restore(Run(path), checkpoint, False if generator is None else generator)
+        return as_model(net, header, device_of(device)), header.config.task
+    if not path.exists() or path.suffix in (".safetensors", ".toml"):
         fault = "is part of a run" if path.exists() else "does not exist"
         raise UserError(f"{path} {fault}; expected a run folder or an exported .onnx file")
-    elif checkpoint not in ("best", "last"):
+    if checkpoint not in ("best", "last"):
         raise UserError(f"{path} holds one model; --checkpoint chooses among those of a run folder")
-    else:
-        from ganforge.models.onnx import from_onnx
+    from ganforge.models.onnx import from_onnx
 
-        loaded = from_onnx(path, device)
-    if kind is None or isinstance(loaded, kind):
-        return loaded
-    if isinstance(loaded, Translator):
-        raise UserError(
-            f"{model} makes an image of an image; use `ganforge {loaded.task} MODEL INPUT --out DIR`"
-        )
-    if isinstance(loaded, Classifier):
-        raise UserError(f"{model} is a classifier; use `ganforge classify`, or `export --generator` to draw")
-    raise UserError(f"{model} draws from noise; `sample` it, or see `ganforge recipes` for other models")
+    return from_onnx(path, device)
 
 
 def _paths(inputs: Inputs) -> list[Path]:
@@ -87,7 +97,7 @@ def _paths(inputs: Inputs) -> list[Path]:
 
 
 def _beside(model: str | Path, stem: str, suffix: str = "") -> Path:
-    """A new name for something made from a model: in a run's `samples/`, or beside a file or folder."""
+    """Returns a new name for something made from a model: in a run's `samples/`, or beside a file."""
     path = expanded(model)
     if Run(path).saved():
         return unused(Run(path).samples, stem, suffix)
@@ -116,7 +126,7 @@ def sampled(
     model: str | Path, count: int, out: str | Path | None, seed: int, grid: bool, by_class: bool,
     class_name: str | None, truncation: float, checkpoint: str | int, device: str | None,
 ) -> Iterator[Path]:  # fmt: skip
-    """`sample`, as it goes."""
+    """Does what `sample` does, and yields each path as it goes."""
     loaded = load(model, Model, checkpoint=checkpoint, device=device)
     say(f"Sampling step {loaded.step:,} with {loaded.backend}")
     out = out or _beside(model, f"seed{seed}")
@@ -176,7 +186,7 @@ def translate(
 
     loaded = load(model, Translator, checkpoint=checkpoint, device=device)
     if white_level is not None:
-        level = Config().updated({"white_level": white_level}).white_level
+        level = Settings().updated({"white_level": white_level}).white_level
         loaded = replace(loaded, fitting=loaded.fitting | {"white_level": level})
     refuse_unwritable(out := expanded(out))
     say(f"Running step {loaded.step:,} with {loaded.backend}")
@@ -189,14 +199,14 @@ colorize = translate  # the model knows which it does
 def classify(
     model: str | Path, inputs: Inputs, *, checkpoint: str | int = "best", device: str | None = None
 ) -> list[Verdict]:
-    """The path, label and confidence of each image in these files and folders."""
+    """Return the path, label and confidence of each image in these files and folders."""
     return list(verdicts(model, inputs, checkpoint, device))
 
 
 def verdicts(
     model: str | Path, inputs: Inputs, checkpoint: str | int, device: str | None
 ) -> Iterator[Verdict]:
-    """`classify`, one image at a time."""
+    """Does what `classify` does, one image at a time."""
     loaded = load(model, Classifier, checkpoint=checkpoint, device=device)
     say(f"Classifying with step {loaded.step:,} and {loaded.backend}")
     return loaded.of_files(_paths(inputs))
@@ -219,28 +229,28 @@ def eval(
 
     The keywords are data settings. They choose and fit the real images, on top of a run's own.
     """
-    from ganforge.metrics import accuracy, paired, sets
+    from ganforge.metrics.sets import Request
 
     path = expanded(model)
     is_run = Run(path).checkpoints.is_dir()
-    if path.is_dir() and not is_run and checkpoint != "best":
+    is_folder = path.is_dir() and not is_run
+    if is_folder and checkpoint != "best":
         raise UserError(f"{path} is a folder of images; --checkpoint chooses among those of a run folder")
-    subject = path if path.is_dir() and not is_run else load(path, checkpoint=checkpoint, device=device)
+    subject, task = (path, "generate") if is_folder else _opened(path, checkpoint, device)
     header = Run(path).load(checkpoint, None)[0] if is_run else None
-    base = header.config if header else recipe_files.read(DEFAULT_RECIPE)["cpu"]
-    stem = {Translator: "outputs", Classifier: "confusion"}.get(type(subject), "nearest")
+    config = header.config.unresolved() if header else replace(recipe_files.read(DEFAULT)["cpu"], task=task)
+    stem = EVAL_PICTURES[TASKS[task].model]
     picture = expanded(out) if out else _beside(model, stem, ".png")
     real = Path(os.path.realpath(expanded(data))) if isinstance(data, str | Path) else None
     if not (out or is_run) and real and picture.resolve().is_relative_to(real):
         picture = _beside(real, stem, ".png")  # inside, it would become a training image
     refuse_taken(picture)
-    options = sets.Options(count, real_count, seed, features, device_of(device))
-    own = header if header and header.data and header.data == source_of(data) else None
-    if isinstance(subject, Classifier):
-        return accuracy.evaluate(subject, readable(data), base, settings, options, picture, own, say)
-    if isinstance(subject, Translator):
-        return paired.evaluate(subject, readable(data), base, settings, options, picture, own, say)
-    return sets.evaluate(subject, readable(data), base, settings, options, picture, say)
+    held = header.held if header and header.data and header.data == source_of(data) else None
+    request = Request(
+        readable(data), config, parse(DataSettings, settings), held, count, real_count, seed, features,
+        device_of(device), picture, say,
+    )  # fmt: skip
+    return TASKS[task].load().evaluate(subject, request)
 
 
 def export(
@@ -255,22 +265,21 @@ def export(
     if precision not in PRECISIONS:
         raise UserError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
     folder = Run(run)
-    classifying = folder.load(checkpoint, None)[0].config.task == "classify" and generator is False
-    stem = ("classifier" if classifying else "generator") + f"-{precision}" * (precision != "fp32")
+    task = folder.load(checkpoint, None)[0].config.task_spec
+    stem = "classifier" if task.model == "classifier" and generator is False else "generator"
+    stem += "" if precision == "fp32" else f"-{precision}"
     refuse_taken(path := expanded(out) if out else unused(folder.path, stem, ".onnx"))
-    from ganforge.tasks.exporting import as_onnx, summary
-    from ganforge.tasks.shipping import restore
+    from ganforge.tasks.shipping import as_onnx, restore
 
-    net, header = restore(folder, checkpoint, generator)
-    made = as_onnx(net, header, precision)
+    made, summary = as_onnx(*restore(folder, checkpoint, generator), precision)
     path = path if out else unused(folder.path, stem, ".onnx")  # another export may have finished meanwhile
     create(path, made.data)
-    say(summary(made, header, precision))
+    say(summary)
     return path
 
 
 def inspect(
-    data: Any, out: str | Path | None = None, *, recipe: str | Path = DEFAULT_RECIPE,
+    data: Any, out: str | Path | None = None, *, recipe: str | Path = DEFAULT,
     device: str | None = None, **settings: Any,
 ) -> "Report":  # fmt: skip
     """Report what `train` would see of `data`, given the same keywords. With `out`, write those images."""
@@ -282,14 +291,14 @@ def inspect(
 
 
 def recipes(name: str | Path | None = None) -> dict[str, str] | str:
-    """Each built-in recipe's name and summary, or the TOML of the one named."""
+    """Return each built-in recipe's name and summary, or the TOML of the one named."""
     if name is not None:
         return recipe_files.text_of(name)
     return {name: text.partition("\n")[0].lstrip("# ") for name, text in recipe_files.built_in().items()}
 
 
 def doctor(device: str | None = None) -> list[tuple[str, bool, str]]:
-    """Each fast path, whether it works here, and a detail or the reason why not."""
+    """Return each fast path, whether it works here, and a detail or the reason why not."""
     from ganforge.runtime.doctor import findings
 
     return findings(device)

@@ -53,20 +53,21 @@ def _print(text: object) -> None:
 
 
 def _next(model: object, run: object = None, generator: bool = False) -> None:
-    """How to use a run, or a file exported from that `run`."""
+    """Prints how to use a run, or a file exported from that `run`."""
+    from ganforge.config.tasks import TASKS
     from ganforge.runs.folder import Run
 
     if not run and (place := torchrun_place()) and place[0]:
         return  # under torchrun, only rank 0 speaks and only it need have the folder
-    task, path = Run(str(run or model)).load("last", None)[0].config.task, shlex.quote(str(model))
-    use = f"classify {path} IMAGES" if task == "classify" else f"{task} {path} PHOTOS --out DIR"
-    drawn = task == "generate" or (task == "classify" and generator)
-    _print(f"Next: ganforge {f'sample {path}' if drawn else use}")
+    task = Run(str(run or model)).load("last", None)[0].config.task_spec
+    if generator and task.ships != "g":
+        task = TASKS["generate"]
+    _print(f"Next: ganforge {task.command.format(shlex.quote(str(model)))}")
 
 
 def _settings(pairs: list[str] | None, known: type | None = None, **flags: Any) -> dict[str, Any]:
     from ganforge.config.parsing import parse
-    from ganforge.config.settings import Config
+    from ganforge.config.settings import Settings
 
     settings = {key: value for key, value in flags.items() if value is not None}
     for pair in pairs or ():
@@ -76,7 +77,7 @@ def _settings(pairs: list[str] | None, known: type | None = None, **flags: Any) 
         if flags.get(key) is not None:
             raise UserError(f"{key} is given by both --{key} and --set; keep one")
         settings[key] = value
-    return parse(known or Config, settings)
+    return parse(known or Settings, settings)
 
 
 def _version(asked: bool) -> None:

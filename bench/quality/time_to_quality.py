@@ -31,10 +31,11 @@ from ganforge.data.sources.cache_folder import cache_root
 from ganforge.metrics import sets
 from ganforge.metrics.evaluation import MOST, Judge, Pictures
 from ganforge.metrics.features import network
-from ganforge.nets.families import Generator
+from ganforge.nets.families import generator
 from ganforge.runs.folder import Run
 from ganforge.runtime.plan import choose_device, hardware
-from ganforge.training.stepper import Stepper
+from ganforge.tasks.task import TrainingData
+from ganforge.training.stepper import Start, Stepper
 
 SAVES = 50  # evenly over our run
 JUDGED = (1, 2, 3, 4, 8, 15, 25, 37)  # of those, and then `best`
@@ -68,7 +69,7 @@ class Race:
 
     def _stock_pictures(self, folder: Path, step: int) -> Pictures:
         """As the example draws them: in batches of 64, with each batch's own BN statistics."""
-        net = plain_layers(Generator(self.config))
+        net = plain_layers(generator(self.config))
         net.load_state_dict(load_file(folder / f"{step}.safetensors"))
         count, rng = self.options.count, torch.Generator().manual_seed(0)
         with torch.no_grad():
@@ -112,7 +113,7 @@ class Race:
         plain = replace(config, precision="fp32", kernels="torch", compile=False, graph=False)
         with closing(open_dataset(self.options.data, self.config, device=self.device, say=say)) as data:
             learners = [
-                Stepper(each, data.batches(config.batch, 0), seconds_left=600, say=say)
+                Stepper(each, TrainingData(data.batches(config.batch, 0)), Start(seconds_left=600), say=say)
                 for each in (plain, config)
             ]
             return statistics.median(_pace(learners[0]) / _pace(learners[1]) for _ in range(7))

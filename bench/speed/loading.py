@@ -32,6 +32,7 @@ from ganforge.base.limits import cpu_count
 from ganforge.config.data import DataSettings
 from ganforge.data.loaders.dataset import Dataset, has_dali, open_dataset
 from ganforge.runtime.plan import choose_device
+from ganforge.tasks.task import TrainingData
 from ganforge.training.stepper import Stepper
 
 Row = dict[str, Any]
@@ -156,7 +157,7 @@ def time_steps(folder: Path, device: torch.device, loader: str, settings: Row) -
         batches = dataset.batches(config.batch, 0)
         batches.prepare(0)
         alone, processor = per_step(batches.prepare, 32 if loader == "dali" else 1024)
-        stepper, prepare = Stepper(config, batches, steps_left=100, say=lambda _: None), batches.prepare
+        stepper, prepare = Stepper(config, TrainingData(batches)), batches.prepare
         steps, times = (512 if cuda else 2), dict[bool, list[float]]({True: [], False: []})
         per_step(lambda _: stepper.step(), steps)
         for loading in [True, False, False, True] * 3:

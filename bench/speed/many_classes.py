@@ -14,9 +14,10 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from ganforge.config import recipe
+from bench import workload
 from ganforge.data.loaders.dataset import open_dataset
 from ganforge.runtime.plan import choose_device
+from ganforge.tasks.task import TrainingData
 from ganforge.training.stepper import Stepper
 
 # GB 2312's first level: 3,755 characters, from B0 A1 to D7 F9.
@@ -49,15 +50,17 @@ def main() -> None:
     options, device = parser.parse_args(), choose_device(None)
     if not options.folder.exists():
         write_set(options.folder, options.fonts, options.writers)
-    every = recipe.read("glyphs")[device.type]
+    every = workload.of_recipe("glyphs", device.type)
     few = every.updated({"classes": [code.decode("gbk") for code in CODES[:FEW]]})
     with ExitStack() as stack:
-        learners = []
+        steppers = []
         for config in (few, every):
             data = stack.enter_context(
                 closing(open_dataset(options.folder, config, device=device, say=print))
             )
-            learners.append(Stepper(config, data.batches(config.batch, 0), data.counts, say=print))
+            steppers.append(
+                Stepper(config, TrainingData(data.batches(config.batch, 0), data.counts), say=print)
+            )
 
         def seconds(stepper: Stepper) -> float:
             began = time.perf_counter()
@@ -66,7 +69,7 @@ def main() -> None:
             stepper.metrics()
             return (time.perf_counter() - began) / STEPS
 
-        times = torch.tensor([list(map(seconds, learners)) for _ in range(1 + ROUNDS)])[1:]
+        times = torch.tensor([list(map(seconds, steppers)) for _ in range(1 + ROUNDS)])[1:]
     (small, large), ratios = (1000 * times.median(0).values).tolist(), (times[:, 1] / times[:, 0]).tolist()
     print(f"{FEW} classes: {small:.1f} ms a step; {len(CODES):,}: {large:.1f} ms")
     print(f"ratio {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")

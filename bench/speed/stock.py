@@ -11,6 +11,7 @@ from ganforge.config.settings import Config
 from ganforge.data.loaders.batches import Batches
 from ganforge.kernels.replay import capture
 from ganforge.tasks.generate import Generate
+from ganforge.tasks.task import TrainingData
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Stock:
         self.level, self.batches, self.device, self.steps = level, batches, batches.images.device, 0
         self.layout = torch.channels_last if level.tuned else torch.contiguous_format
         source, betas = (
-            Generate(config, batches, torch.get_default_dtype(), "torch"),
+            Generate(config, TrainingData(batches), torch.get_default_dtype(), "torch"),
             (config.beta1, config.beta2),
         )
         self.g, self.d = (plain_layers(net).to(memory_format=self.layout) for net in (source.g, source.d))  # type: ignore[call-overload]

@@ -32,12 +32,12 @@ class StockOptimizer(Optimizer):
 
     def __init__(self, ours: Optimizer, dtype: torch.dtype, graph: bool) -> None:
         vars(self).update(vars(ours))
-        self.named, (beta1, beta2) = dict(self.net.named_parameters()), self.betas
+        self.named, beta1, beta2 = dict(self.net.named_parameters()), self.rule.beta1, self.rule.beta2
         rest, lr = (
             [w for name, w in self.named.items() if name not in self.momenta],
             float(self.scalars["lr"]),
         )
-        self.averages = list(self.row("average").values()) if self.half_life_steps else []
+        self.averages = list(self.row("average").values()) if self.rule.ema_half_life_steps else []
         self.inner: torch.optim.Optimizer = (
             torch.optim.SGD(rest, lr, beta1, beta1, fused=True)
             if beta2 is None
@@ -45,26 +45,26 @@ class StockOptimizer(Optimizer):
         )
         self.dtype, self.first = dtype, dict[str, Tensor]()
 
-    def add(self, loss: Tensor, retain: bool = False) -> None:
+    def backward(self, loss: Tensor, retain: bool = False) -> None:
         loss.backward(inputs=self.weights, retain_graph=retain)
 
     @torch.no_grad()
     def update(self) -> None:
         grads = {name: w.grad for name, w in self.named.items() if w.grad is not None}
         self.first = self.first or grads
-        if self.cap:
-            nn.utils.clip_grad_norm_(self.weights, self.cap)
+        if self.rule.gradient_cap:
+            nn.utils.clip_grad_norm_(self.weights, self.rule.gradient_cap)
         for name, momentum in self.momenta.items():
-            rate = self.scalars["lr"] * self.muon_gain
-            muon.step(self.named[name], momentum, grads[name], rate, self.betas[0], self.dtype)
+            rate = self.scalars["lr"] * self.rule.muon_gain
+            muon.step(self.named[name], momentum, grads[name], rate, self.rule.beta1, self.dtype)
         self.inner.step()
         self.net.zero_grad()
         if self.averages:
-            torch._foreach_lerp_(self.averages, self.weights, 1 - 0.5 ** (1 / self.half_life_steps))
+            torch._foreach_lerp_(self.averages, self.weights, 1 - 0.5 ** (1 / self.rule.ema_half_life_steps))
 
     def moments(self) -> dict[str, Tensor]:
         """As they would be after the first update."""
-        first = {name: (1 - self.betas[0]) * grad for name, grad in self.first.items()}
+        first = {name: (1 - self.rule.beta1) * grad for name, grad in self.first.items()}
         return {name: first.get(name, torch.zeros_like(w)) for name, w in self.named.items()}
 
 

@@ -15,8 +15,8 @@ from bench import workload
 from ganforge.kernels import ConvBNLeakyReLU, ConvTransposeBNReLU, cpu, passes, race
 from ganforge.kernels.replay import capture
 from ganforge.kernels.shapes import Geometry, Pass
-from ganforge.nets.families import Generator
-from ganforge.runtime.optimizer import Optimizer
+from ganforge.nets.families import generator
+from ganforge.runtime.optimizer import Optimizer, UpdateRule
 from ganforge.runtime.plan import DTYPES, choose_device, native_precision
 
 DEVICE = choose_device(None)
@@ -72,14 +72,14 @@ def test_block_forward_and_backward(benchmark: Any, case: tuple[Any, ...], kerne
 @both_ways
 @pytest.mark.parametrize("case", ["generator"])
 def test_adam(benchmark: Any, case: str, kernels: str) -> None:
-    net = Generator(workload.config()).to(DEVICE)
+    net = generator(workload.config()).to(DEVICE)
     if kernels == "torch":
         stock = torch.optim.Adam(net.parameters(), fused=True, capturable=CUDA)
         for weight in net.parameters():
             weight.grad = torch.randn_like(weight)
         measure(benchmark, stock.step)
     else:  # which also writes the 16-bit weights
-        ours = Optimizer(net, 2e-4, (0.5, 0.999), DTYPE, kernels == "triton")
+        ours = Optimizer(net, UpdateRule(2e-4, 0.5, 0.999), DTYPE, kernels == "triton")
         grads = [torch.randn_like(weight) for weight in ours.weights]
 
         def update() -> None:

@@ -1,17 +1,16 @@
 """The data keys of a run's configuration. Imports nothing heavy, so that `--help` stays quick."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 from ganforge.base.errors import UserError
+from ganforge.config.parsing import check_ranges, one_of, within
 from ganforge.config.tasks import TASKS, TaskSpec
 
 Say = Callable[[str], None]  # shows the user one line of plain text
 
 MAX_SIDE = 4096
-PAIRED = ("colorize", "translate")  # the tasks that make an image of an image
 FITTING = ("fit", "resample", "background")  # with size and channels, how a model's pictures were made
 
 
@@ -25,22 +24,22 @@ def _is_encoding(name: str) -> bool:
 @dataclass(frozen=True)
 class DataSettings:
     # What is learned from them
-    task: Literal["generate", "colorize", "translate", "classify"] = "generate"
+    task: str = one_of("generate", TASKS.keys)
     unlabeled: str = ""  # a classifier's further images, whose folders mean nothing
     # Input and target: the halves of one image, or a photo and its mask
     pairs: Literal["auto", "left-right", "right-left", "photo-mask", "mask-photo"] = "auto"
     input_half: Literal["none", "left", "right"] = "none"  # of side-by-side pairs; the data decides it
-    validation: float = 0.08  # share of a paired task's images that is held out, to choose the best model
+    validation: float = within(0.08, 0, 0.5, above=True)  # share of the pairs that choose the best model
 
     # What a picture looks like
-    size: tuple[int, int] | Literal["auto"] = "auto"  # width, height; auto is 64x64, or less for tiny images
+    size: tuple[int, int] | Literal["auto"] = within("auto", 1, MAX_SIDE)  # width, height
     channels: int | Literal["auto"] = "auto"  # 1 grey, 3 colour, 4 with alpha; auto is 1 or 3
     input_channels: int | Literal["auto"] = "auto"  # the same, of a paired task's inputs
     # patch: random windows at native resolution; ink: a written character, cropped to its strokes
     fit: Literal["crop", "pad", "stretch", "patch", "ink"] = "crop"
     resample: Literal["smooth", "nearest", "soft"] = "smooth"  # nearest keeps pixel art crisp; soft blurs
-    background: int = 255  # grey level of padding, and behind transparency
-    white_level: float | Literal["auto"] = "auto"  # the value that is white in 16-bit and float images
+    background: int = within(255, 0, 255)  # grey level of padding, and behind transparency
+    white_level: float | Literal["auto"] = within("auto", 0, above=True)  # of 16-bit and float images
 
     # How files and folders are read
     layout: Literal["auto", "classes", "inner-classes", "legacy"] = "auto"
@@ -53,14 +52,14 @@ class DataSettings:
     include: tuple[str, ...] = ()  # glob patterns on the path inside the data
     exclude: tuple[str, ...] = ()
     split: Literal["train", "val", "test", "all"] = "train"
-    holdout: float = 0.0  # share of unsplit data that becomes the test split
+    holdout: float = within(0.0, 0, 1, below=True)  # share of unsplit data that becomes the test split
 
     # How they are loaded
     loader: Literal["auto", "resident", "cache", "dali"] = "auto"
-    memory_gb: float | Literal["auto"] = "auto"  # for decoded pictures; auto is half of what is free
+    memory_gb: float | Literal["auto"] = within("auto", 0, above=True)  # auto is half of what is free
     cache_dir: str = ""  # empty: $GANFORGE_CACHE, or else ganforge under the user's cache folder
-    cache_gb: float = 50.0
-    workers: int = 0  # decoding processes; 0: as many as the process may use
+    cache_gb: float = within(50.0, 0, above=True)
+    workers: int = within(0, 0, 1024)  # decoding processes; 0: as many as the process may use
 
     @property
     def task_spec(self) -> TaskSpec:
@@ -80,32 +79,21 @@ class DataSettings:
         return {key: getattr(self, key) for key in ("include", "exclude") if getattr(self, key)}
 
     def unchosen(self) -> Self:
-        """The settings for another folder's images, all of which are wanted and whose classes are not."""
+        """Returns the settings that take all of another folder's images, and none of its classes."""
         every = replace(self, classes=(), include=(), exclude=(), split="all", holdout=0.0)
         return replace(every, labels_file="", class_names="")
 
     def __post_init__(self) -> None:
-        sized = self.size == "auto" or all(1 <= side <= MAX_SIDE for side in self.size)
+        check_ranges(self)
         rules = {
-            "size": (sized, f"between 1 and {MAX_SIDE} on each side"),
             "channels": (self.channels in ("auto", 1, 3, 4), "1, 3, 4 or auto"),
             "input_channels": (self.input_channels in ("auto", 1, 3, 4), "1, 3, 4 or auto"),
-            "validation": (0 < self.validation <= 0.5, "above 0 and at most 0.5"),
             "fit": (not self.paired or self.fit != "ink", "crop, pad, stretch or patch for pairs"),
-            "background": (0 <= self.background <= 255, "between 0 and 255"),
-            "white_level": (self.white_level == "auto" or 0 < self.white_level < math.inf, "above 0"),
-            "holdout": (0 <= self.holdout < 1, "at least 0 and below 1"),
             "zip_encoding": (_is_encoding(self.zip_encoding or "utf-8"), "an encoding, such as gbk"),
-            "memory_gb": (self.memory_gb == "auto" or 0 < self.memory_gb < math.inf, "above 0"),
-            "cache_gb": (0 < self.cache_gb < math.inf, "above 0"),
-            "workers": (0 <= self.workers <= 1024, "between 0 and 1024"),
         }
-        if "mask" in self.pairs:
-            finding = self.task == "translate" and self.layout in ("auto", "inner-classes")
-            rules["pairs"] = finding, "auto, left-right or right-left, but for translate with layout=auto"
-        if self.task == "colorize":
+        if self.reads == "colours":
             rules["channels"] = self.channels in ("auto", 3), "3 to colourise"
-        if self.task == "classify":
+        if self.reads == "labelled":
             rules["fit"] = self.fit != "patch", "crop, pad, stretch or ink to classify"
         for key, (valid, rule) in rules.items():
             if not valid:

@@ -1,6 +1,6 @@
 """Brings the header of any earlier checkpoint format up to today's.
 
-The values here are what a format meant by lacking a key. They are frozen: a default of `Config` may change,
+The values here are what a format meant by lacking a key. They are frozen: a default of `Settings` may change,
 and these never do. A new setting or field of the header needs a new format, and an entry for it.
 """
 
@@ -37,7 +37,7 @@ IDENTITY = tuple(SETTINGS[5])
 
 
 def migrated(header: dict[str, Any]) -> dict[str, Any]:
-    """A stored header with every field and setting of today's format."""
+    """Returns a stored header with every field and setting of today's format."""
     config = {key: value for key, value in header["config"].items() if key not in REMOVED}
     for since in SETTINGS:  # not only the later ones: some formats gained settings while they were current
         header, config = FIELDS.get(since, {}) | header, SETTINGS.get(since, {}) | config

@@ -6,9 +6,9 @@ import math
 import os
 import re
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import field, fields
 from numbers import Real
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
@@ -22,34 +22,65 @@ def nearest(word: str, choices: Iterable[str]) -> str:
     return difflib.get_close_matches(word.lower(), list(choices), n=1, cutoff=0)[0]
 
 
+def within(
+    default: Any, low: float, high: float = math.inf, *, above: bool = False, below: bool = False
+) -> Any:
+    """Returns a field for numbers from `low` to `high`. `above` and `below` leave those bounds out."""
+    return field(default=default, metadata={"range": (low, high, above, below)})
+
+
+def one_of(default: str, names: Callable[[], Iterable[str]]) -> Any:
+    """Returns a field for a name in a table, which is looked up at each use."""
+    return field(default=default, metadata={"names": names})
+
+
+def check_ranges(settings: Any) -> None:
+    """Raises for the first field of a dataclass that lies outside its range or its table."""
+    for each in fields(settings):
+        value = getattr(settings, each.name)
+        if "names" in each.metadata and value not in (names := list(each.metadata["names"]())):
+            raise UserError(f"{each.name} must be {' or '.join(names)}, not {value!r}")
+        if "range" not in each.metadata:
+            continue
+        low, high, above, below = each.metadata["range"]
+        for number in value if isinstance(value, tuple) else (value,):
+            if not isinstance(number, int | float):  # such as "auto"
+                continue
+            if (number > low if above else number >= low) and (number < high if below else number <= high):
+                continue
+            rule = f"{'above' if above else 'at least'} {low}"
+            if high < math.inf:
+                rule = (
+                    f"{rule} and {'below' if below else 'at most'} {high}"
+                    if above or below
+                    else f"from {low} to {high}"
+                )
+            raise UserError(f"{each.name} must be {rule}, not {number}")
+
+
 def parse(cls: type, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Check `values` against the fields of `cls`: their names, types and `metadata["range"]`."""
-    known = {field.name: field for field in fields(cls)}
+    """Returns `values` in the types of the fields of `cls`. A value of None counts as not given."""
+    known = {each.name: each for each in fields(cls)}
     parsed = {}
     for key, value in values.items():
+        if value is None:
+            continue
         if key not in known:
             raise UserError(f"unknown setting {key!r}; the nearest is {nearest(key, known)!r}")
-        hint = _hints(cls)[key]
+        names = known[key].metadata.get("names")
+        hint = Literal[tuple(names())] if names else _hints(cls)[key]
         try:
-            parsed[key] = result = _convert(value, hint)
+            parsed[key] = _convert(value, hint)
         except (ValueError, OverflowError):
             raise UserError(f"{key} must be {_describe(hint)}, not {value!r}") from None
-        low, high = known[key].metadata.get("range", (-math.inf, math.inf))
-        for number in result if isinstance(result, tuple) else (result,):
-            if isinstance(number, int | float) and not low <= number <= high:
-                bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-                raise UserError(f"{key} must be {bounds}, not {value}")
     return parsed
 
 
-@functools.cache
-def _hints(cls: type) -> dict[str, Any]:
-    """Where a subclass narrows a field to its resolved type, users may still write the base's wider one."""
-    return {key: hint for base in cls.__mro__ for key, hint in get_type_hints(base).items()}
+_hints = functools.cache(get_type_hints)
 
 
 def _convert(value: Any, hint: Any) -> Any:
-    """`value`, or the text of it, as a `hint`. Raises ValueError if it is not one."""
+    """Returns `value`, or the text of it, as a `hint`. It raises ValueError if it is not one."""
     origin, options = get_origin(hint), get_args(hint)
     word = str(value).strip().lower()
     if origin in (Union, UnionType):
@@ -63,8 +94,7 @@ def _convert(value: Any, hint: Any) -> Any:
     elif origin is tuple:
         return _convert_tuple(value, options)
     elif hint is NoneType:
-        if value is None:
-            return None
+        pass
     elif hint is bool:
         if word in ("true", "false"):
             return word == "true"
@@ -77,7 +107,7 @@ def _convert(value: Any, hint: Any) -> Any:
 
 
 def _convert_tuple(value: Any, options: tuple[Any, ...]) -> tuple[Any, ...]:
-    """From a list, `[a, b]` or `a,b`. A pair may also be `AxB`, or one value for both."""
+    """Reads a list, `[a, b]` or `a,b`. A pair may also be `AxB`, or one value for both."""
     any_length = options[-1] is ...
     if isinstance(value, str) and re.fullmatch(r"\[.*\]", value):
         with suppress(tomllib.TOMLDecodeError):  # then it is a pattern such as [abc]

@@ -3,22 +3,21 @@
 import re
 import tomllib
 from collections.abc import Mapping
-from dataclasses import asdict
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 from ganforge.base.errors import UserError
 from ganforge.base.files import expanded
-from ganforge.config.data import DataSettings
 from ganforge.config.parsing import nearest
-from ganforge.config.settings import Config
+from ganforge.config.settings import Settings
 
+DEFAULT = "dcgan"
 DEVICES = ("cpu", "cuda")
 
 
 def built_in() -> dict[str, str]:
-    """The text of each recipe that ships, by name."""
+    """Returns the text of each recipe that ships, by name."""
     found = (file for file in files("ganforge.recipes").iterdir() if file.name.endswith(".toml"))
     return dict(sorted((file.name.removesuffix(".toml"), file.read_text("utf-8")) for file in found))
 
@@ -39,8 +38,8 @@ def text_of(recipe: str | Path) -> str:
         raise UserError(f"cannot read {recipe}: {error}; a recipe is a TOML file saved as UTF-8") from None
 
 
-def read(recipe: str | Path) -> dict[str, Config]:
-    """The recipe's settings for each kind of device. All are checked, wherever it will run."""
+def read(recipe: str | Path) -> dict[str, Settings]:
+    """Returns the recipe's settings for each kind of device. All are checked, wherever it will run."""
     text = text_of(recipe)
     try:
         shared: dict[str, Any] = tomllib.loads(text)
@@ -50,7 +49,7 @@ def read(recipe: str | Path) -> dict[str, Config]:
         for key, value in shared.items():
             if isinstance(value, Mapping):
                 raise UserError(f"unknown table [{key}]; settings go at the top, or under [cpu] or [cuda]")
-        base = Config().updated(asdict(DataSettings())).updated(shared)  # size and channels follow the data
+        base = Settings().updated(shared)
         return {kind: base.updated(tables.get(kind, {})) for kind in DEVICES}
     except tomllib.TOMLDecodeError as error:
         where = re.search(r"at line (\d+)", str(error))  # otherwise it is at the end

@@ -5,50 +5,39 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ganforge.base.errors import UserError
-from ganforge.config.data import PAIRED
-from ganforge.config.settings import Config
+from ganforge.config.settings import Settings
+from ganforge.config.tasks import TASKS
 
-RECIPES = {"generate": "dcgan", "colorize": "colorize", "translate": "translate", "classify": "semi"}
-NETWORK_TASKS = {
-    "unet": PAIRED,
-    "lsgan": PAIRED,
-    **dict.fromkeys(("semi", "semi-relu", "ss-dcgan"), ("classify",)),
-}
-ADVERSARIAL = "loss", "penalty", "label_flip", "dropout", "aid", "simultaneous", "g_first", "accumulate"
-CLASSIFYING = (
-    "labels",
-    "unlabeled",
-    "labelled_batch",
-    "adversarial_weight",
-    "consistency_weight",
-    "confidence",
-    "teacher",
-    "muon",
-)
-ONLY = {  # a setting: the tasks or networks that read it
-    **dict.fromkeys(("conditional", "energy_weight"), ("generate",)),
-    **dict.fromkeys(("l1_weight", "l2_weight", "pairs", "validation"), PAIRED),
-    **dict.fromkeys(ADVERSARIAL, ("generate", *PAIRED)),
-    **dict.fromkeys((*CLASSIFYING, "feature_matching"), ("classify",)),
-    "encoder": ("unet", "classify"),
-    "g_dropout": ("unet",),
-}
+NEVER_SMOOTH = ("dcgan-5x5", "resnet", "lsgan", "ss-dcgan")
+NO_ENCODER = ("lsgan",)  # of the networks whose tasks read `encoder` and `g_dropout`
 
 
-def check(config: Config) -> None:
-    if config.task not in NETWORK_TASKS.get(config.network, ("generate",)):
-        cure = f"start from --recipe {RECIPES[config.task]}"
-        raise UserError(f"task={config.task} cannot train the {config.network} network; {cure}")
-    for key, users in ONLY.items():
-        default, used = getattr(Config, key), config.task in users or config.network in users
-        if getattr(config, key) != default and not used:
-            raise UserError(
-                f"{key} is not used by task={config.task} with the {config.network} network; leave it at "
-                f"{json.dumps(default)}, or start from --recipe {RECIPES.get(users[0], 'colorize')}"
-            )
+def _refuse_unread(config: Settings) -> None:
+    """Refuses a setting that only other tasks read, unless it is at its default."""
+    read = set(config.task_spec.keys)
+    if config.network in NO_ENCODER:
+        read -= {"encoder", "g_dropout"}
+    for task in TASKS.values():
+        for key in task.keys:
+            if key not in read and getattr(config, key) != (default := getattr(Settings, key)):
+                raise UserError(
+                    f"{key} is not used by task={config.task} with the {config.network} network; leave it at "
+                    f"{json.dumps(default)}, or start from --recipe {task.recipe}"
+                )
+
+
+def check(config: Settings) -> None:
+    task = config.task_spec
+    if config.network not in task.networks:
+        raise UserError(
+            f"task={config.task} cannot train the {config.network} network; start from --recipe {task.recipe}"
+        )
+    _refuse_unread(config)
+    if config.smooth and config.network in NEVER_SMOOTH:
+        raise UserError(f"the {config.network} network has no smooth form; set smooth=false")
     if config.g_first and config.simultaneous:
         raise UserError("simultaneous contradicts g_first; set one of them to false")
-    if config.task == "classify" and config.d_norm == "spectral":
+    if task.model == "classifier" and config.d_norm == "spectral":
         raise UserError("a classifier has no spectral norm; set d_norm to batch or none")
     if config.muon and config.d_norm != "batch":
         raise UserError("muon moves only filters that a BatchNorm follows; set muon=0 or d_norm=batch")
@@ -58,15 +47,14 @@ def check(config: Config) -> None:
         raise UserError("a teacher is the averaged weights; set ema_half_life_images, or teacher=false")
 
 
-def idle(config: Config, asked: Mapping[str, Any]) -> Iterator[str]:
-    """Yield a remark for each setting that was asked for, but tunes a part that this run does not have.
+def idle(config: Settings, asked: Mapping[str, Any]) -> Iterator[str]:
+    """Yields a remark for each setting that was asked for, but tunes a part that this run does not have.
 
     They are not refused, since a recipe or a stored run may hold them, and the run is as good without them.
     """
-    classifying = config.task == "classify"
     lacking = {
         "latent vector": (config.paired, ("latent",)),
-        "input channels to choose": (config.task != "translate", ("input_channels",)),
+        "input channels to choose": (config.reads != "pairs", ("input_channels",)),
         "doublings to limit": (config.network == "lsgan", ("doublings",)),
         "penalty": (config.penalty == "none", ("penalty_weight", "penalty_every")),
         "aid": (config.aid == "none", ("aid_after_images", "aid_pull")),
@@ -74,7 +62,7 @@ def idle(config: Config, asked: Mapping[str, Any]) -> Iterator[str]:
         "warp but a shift": (not any(config.warps()[1:]), ("warp_share",)),
         "consistency loss": (not config.consistency_weight, ("confidence", "teacher")),
         "generator to train": (
-            classifying and not config.adversarial_weight,
+            not config.adversarial_weight,
             ("latent", "smooth", "lr_g", "g_updates", "d_updates", "feature_matching"),
         ),
     }

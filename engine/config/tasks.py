@@ -63,3 +63,7 @@ TASKS = {
         CLASSIFIER_KEYS, "classifier", "d", "classify {} IMAGES",
     ),
 }  # fmt: skip
+
+
+def network_names() -> list[str]:
+    return list(dict.fromkeys(name for task in TASKS.values() for name in task.networks))

@@ -1,9 +1,7 @@
 """`eval` of a classifier: how often it is right, by class, and what it confuses."""
 
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,13 +10,10 @@ from PIL import Image, ImageDraw
 from ganforge.base.errors import UserError
 from ganforge.base.files import create
 from ganforge.base.pixels import as_image, opaque, png
-from ganforge.config.data import Say
-from ganforge.config.settings import Config
-from ganforge.data.sources import Data, printable
+from ganforge.data.sources import printable
 from ganforge.data.sources.selection import listed, lot
-from ganforge.metrics.sets import Options, unseen
+from ganforge.metrics.sets import Request, unseen
 from ganforge.models.classifier import Classifier
-from ganforge.runs.checkpoint import Header
 
 CELL, MOST_DRAWN = 48, 50  # pixels; classes, of which those with most errors are drawn
 RIGHT, WRONG = np.array([40, 110, 190]), np.array([215, 60, 40])
@@ -51,7 +46,7 @@ class Accuracy:
 
 
 def _confusion(counts: Counter[tuple[int, int]], faces: dict[int, np.ndarray]) -> np.ndarray:
-    """Each class is headed by one of its images, which needs no font for its name."""
+    """Draws the matrix. Each class is headed by one of its images, which needs no font for its name."""
     totals, errors = Counter[int](), Counter[int]()
     for (truth, answer), n in counts.items():
         totals[truth] += n
@@ -72,23 +67,16 @@ def _confusion(counts: Counter[tuple[int, int]], faces: dict[int, np.ndarray]) -
     return np.asarray(picture)
 
 
-def evaluate(
-    model: Classifier, data: Data, config: Config, settings: Mapping[str, Any], options: Options,
-    picture: Path, run: Header | None, say: Say,
-) -> Accuracy:  # fmt: skip
-    """`run` is given if `data` is what it trained on."""
-    config = config.updated({"task": "classify", "unlabeled": ""} | model.fitting)
-    source, split, config = unseen(data, config, settings, options, run, say)
+def evaluate(model: Classifier, request: Request) -> Accuracy:
+    source, split, config = unseen(request, {"unlabeled": ""} | model.fitting)
+    say, picture = request.say, request.picture
     model = replace(model, fitting=config.fitting())
     numbers = {name: number for number, name in enumerate(model.classes)}
     if unknown := sorted(set(source.labels) - {"", *numbers}):
         raise UserError(printable(f"the model has no class {listed(map(repr, unknown))}; see --set classes"))
     rows = [row for row, label in enumerate(source.labels) if label]
-    rows = (
-        sorted(sorted(rows, key=lambda row: lot(source.key(source.names[row])))[: options.count])
-        if options.count
-        else rows
-    )
+    if request.count:
+        rows = sorted(sorted(rows, key=lambda row: lot(source.key(source.names[row])))[: request.count])
     if not rows:
         raise UserError(f"{source.title} has no images in class folders; `ganforge classify` needs no labels")
     source = replace(source, names=[source.names[r] for r in rows], labels=[source.labels[r] for r in rows])

@@ -32,7 +32,7 @@ class ClassMonitor:
         return ClassScore(float(wrong.mean()), float(in_use / min(len(model.classes), len(self.pile))))
 
     def grid(self, model: Classifier, cells: int) -> np.ndarray:
-        """A row for each of the first classes: one labelled image, then others that it puts there."""
+        """Returns a row for each of the first classes: one labelled image, then others that it puts there."""
         side = min(max(round(cells**0.5), len(model.classes)), 2 * round(cells**0.5))
         guesses, rows = model.fitted(self.pile).argmax(1), []
         for label in range(min(side, len(model.classes))):

@@ -14,8 +14,8 @@ from torch import Tensor
 from ganforge.base import hub
 from ganforge.base.errors import UserError
 from ganforge.metrics.dino import class_token
+from ganforge.runtime.host import true_fp32
 from ganforge.runtime.plan import native_precision
-from ganforge.tasks.shipping import true_fp32
 
 DINO = hub.HubModel(
     "dinov2",
@@ -35,7 +35,7 @@ class Network(NamedTuple):
 
 
 def as_colour(images: Tensor) -> Tensor:
-    """uint8 [N, H, W, 1, 3 or 4] as [N, 3, H, W], with transparency on white."""
+    """Returns uint8 [N, H, W, 1, 3 or 4] as [N, 3, H, W], with transparency on white."""
     if images.shape[3] == 4:
         images = (255 - (255 - images[..., :3]) * (images[..., 3:] / 255)).round().byte()
     return images.expand(-1, -1, -1, 3).permute(0, 3, 1, 2)
@@ -77,7 +77,7 @@ def _inception(device: torch.device) -> Network:
 
 
 def network(features: str, size: tuple[int, int], device: torch.device) -> Network:
-    """`features` is dinov2, inception, or a folder that holds a DINOv2 model."""
+    """Returns the judging network. `features` is dinov2, inception, or a folder that holds a DINOv2 model."""
     if features == "inception":
         return _inception(device)
     file = hub.weights(features, DINO, "--features", other="inception")

@@ -3,10 +3,12 @@
 import itertools
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ganforge.base.pixels import sheet
 from ganforge.data.loaders.batches import Batches, take
 from ganforge.data.loaders.order import in_proportion
 from ganforge.export.latents import latents
@@ -25,7 +27,7 @@ class Score(NamedTuple):
 
 
 def variance(features: Tensor, labels: Tensor) -> float:
-    """Pooled over the classes, so that one picture for each has none."""
+    """Returns the variance within classes, so that one picture for each class has none."""
     classes, rows, counts = labels.unique(return_inverse=True, return_counts=True)
     means = (
         features.new_zeros(len(classes), features.shape[1]).index_add_(0, rows, features) / counts[:, None]
@@ -52,7 +54,7 @@ class RandomFeatures:
 
 
 def unit_of(real: Tensor) -> Tensor:
-    """What to measure each feature in."""
+    """Returns the unit that each feature is measured in."""
     return real.std(0) + 0.01 * real.mean() + 1e-6
 
 
@@ -81,3 +83,7 @@ class Monitor:
         fake = torch.cat([self.features(torch.from_numpy(b)) for b in batches]) / self.unit
         variety = variance(fake, torch.from_numpy(self.labels) * self.by_class) / self.variance
         return Score(frechet(Gaussian.of(fake), self.real) / len(self.unit), variety)
+
+    def grid(self, model: Model, cells: int) -> np.ndarray:
+        """Returns a sheet of the first images of seed 0."""
+        return sheet(model.sample(cells))

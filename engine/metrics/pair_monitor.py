@@ -10,8 +10,7 @@ from ganforge.metrics.distances import Gaussian, frechet
 from ganforge.metrics.fidelity import Fidelity
 from ganforge.metrics.monitor import RandomFeatures, unit_of
 from ganforge.models.generator import batch_length
-from ganforge.models.translator import Translator, untrained
-from ganforge.tasks.translate import halves
+from ganforge.models.translator import Translator
 
 
 class PairScore(NamedTuple):
@@ -23,7 +22,7 @@ class PairScore(NamedTuple):
 
 
 def triplets(inputs: np.ndarray, targets: np.ndarray, outputs: np.ndarray) -> np.ndarray:
-    """One picture of [N, H, W, C] each: input, target and output, in threes."""
+    """Returns one sheet of these batches: input, target and output, in threes."""
     return sheet(
         np.array([i for each in zip(inputs, targets, outputs, strict=True) for i in alike(*each)]), 3
     )
@@ -31,20 +30,18 @@ def triplets(inputs: np.ndarray, targets: np.ndarray, outputs: np.ndarray) -> np
 
 class PairMonitor:
     def __init__(
-        self, held: np.ndarray, channels: int, mean: tuple[float, ...], device: torch.device
+        self, inputs: np.ndarray, targets: np.ndarray, mean_colour: np.ndarray, device: torch.device
     ) -> None:
-        inputs, targets = halves(torch.from_numpy(held).float(), channels)
-        self.inputs, self.targets = (each.round().byte().contiguous().numpy() for each in (inputs, targets))
-        self.features, self.length = RandomFeatures(channels, device), batch_length(*held.shape[1:3])
-        self.unit = unit_of(self._features(self.targets))
-        self.real, self.truth = self._summary(self.targets)
-        task = "colorize" if held.shape[3] == channels else "translate"
-        self.floor = np.maximum(
-            self._gaps(*self._summary([*untrained(self.inputs, mean, task).values()][1])), 1
-        )
+        """All three are uint8 [N, H, W, C]. `mean_colour` is the baseline that needs no network."""
+        self.inputs, self.targets = inputs, targets
+        self.features = RandomFeatures(targets.shape[3], device)
+        self.length = batch_length(*targets.shape[1:3])
+        self.unit = unit_of(self._features(targets))
+        self.real, self.truth = self._summary(targets)
+        self.floor = np.maximum(self._gaps(*self._summary(mean_colour)), 1)
 
     def _features(self, images: np.ndarray) -> torch.Tensor:
-        """Mirrored too, so that a single image has a variance."""
+        """Returns their features and their mirror images', so that a single image has a variance."""
         parts = torch.from_numpy(images).split(self.length)
         return torch.cat([self.features(each) for part in parts for each in (part, part.flip(2))])
 

@@ -1,10 +1,9 @@
 """`eval` of a paired model: its outputs against their targets, beside what needs no network."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, islice
-from pathlib import Path
 from statistics import median_low
 from typing import Any
 
@@ -15,20 +14,17 @@ from PIL import Image, ImageOps
 from ganforge.base.errors import UserError
 from ganforge.base.files import create
 from ganforge.base.pixels import as_image, pixels_of, png
-from ganforge.config.data import Say
-from ganforge.config.settings import Config
 from ganforge.data.images.decode import ImageSpec, Pair, decode, viewed
 from ganforge.data.loaders.decoding import probe
-from ganforge.data.sources import Data, Source
+from ganforge.data.sources import Source
 from ganforge.data.sources.selection import lot
 from ganforge.metrics.distances import Gaussian, frechet
 from ganforge.metrics.evaluation import FEWEST, check_count
 from ganforge.metrics.features import SIDE, as_colour, network
 from ganforge.metrics.fidelity import Fidelity
 from ganforge.metrics.pair_monitor import triplets
-from ganforge.metrics.sets import COUNT, Options, unseen
+from ganforge.metrics.sets import COUNT, Request, unseen
 from ganforge.models.translator import Translator, untrained
-from ganforge.runs.checkpoint import Header
 
 LONGEST = 1024  # a larger target is scaled down to this side
 SHOWN = 12
@@ -70,7 +66,7 @@ class PairEvaluation:
 def _pairs(
     model: Translator, source: Source, spec: ImageSpec, skipped: dict[str, str]
 ) -> Iterator[tuple[np.ndarray, ...]]:
-    """Whole inputs and targets, in a fixed, shuffled order."""
+    """Yields whole inputs and targets, in a fixed, shuffled order."""
     for name in sorted(source.names, key=lambda name: lot(source.key(name))):
         try:
             decode(raw := source.read(name), spec, name in source.maybe_masks)  # skips what training would
@@ -85,14 +81,10 @@ def _pairs(
             skipped[name] = str(error)
 
 
-def evaluate(
-    model: Translator, data: Data, config: Config, settings: Mapping[str, Any], options: Options,
-    picture: Path, run: Header | None, say: Say,
-) -> PairEvaluation:  # fmt: skip
-    """`run` is given if `data` is what it trained on."""
-    count = COUNT if options.count is None else check_count(options.count, "images")
-    config = config.updated({"task": model.task, "channels": model.channels} | model.fitting)
-    source, split, config = unseen(data, config, settings, options, run, say)
+def evaluate(model: Translator, request: Request) -> PairEvaluation:
+    count = COUNT if request.count is None else check_count(request.count, "images")
+    source, split, config = unseen(request, {"channels": model.channels} | model.fitting)
+    say, picture = request.say, request.picture
     model = replace(model, fitting=config.fitting())
     say(f"Evaluating step {model.step:,} with {model.backend}")
     skipped: dict[str, str] = {}
@@ -100,7 +92,7 @@ def evaluate(
     if not (first := list(islice(pairs, FEWEST))):
         raise source.nothing_usable(skipped)
     side = min(median_low(min(target.shape[:2]) for _, target in first), SIDE)
-    net = network(options.features, (side, side), options.device) if len(first) == FEWEST else None
+    net = network(request.features, (side, side), request.device) if len(first) == FEWEST else None
     fidelities, features, shown = defaultdict[str, Fidelity](Fidelity), [], list[tuple[np.ndarray, ...]]()
     for inputs, target in chain(first, pairs):
         versions = {"model": model.translate(inputs), "real": target}
@@ -112,7 +104,7 @@ def evaluate(
             shown.append((_square(inputs, side), squares[1], squares[0]))
         if net:
             with torch.no_grad():
-                features.append(net.run(as_colour(torch.from_numpy(squares)).to(options.device)).float())
+                features.append(net.run(as_colour(torch.from_numpy(squares)).to(request.device)).float())
     for line in source.remarks([], skipped, most=10):
         say(line)
     create(picture, png(triplets(*map(np.array, zip(*shown, strict=True)))))

@@ -33,7 +33,7 @@ def is_best(score: AnyScore, lowest: float | None) -> bool:
 
 
 def collapse(score: AnyScore, lowest: float | None, best: int, finished: bool) -> str | None:
-    """A warning, if one is due. Little variety is normal early on, so it counts only at the end."""
+    """Returns a warning, if one is due. Little variety is normal early on, so it counts only at the end."""
     if isinstance(score, ClassScore):
         if lowest is not None and _collapsed(score, lowest):
             return (

@@ -1,24 +1,26 @@
 """An exported file, opened as the model that it describes."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from ganforge.base.errors import UserError, first_line
 from ganforge.base.limits import core_count
-from ganforge.config.data import FITTING, PAIRED, DataSettings
+from ganforge.config.data import FITTING, DataSettings
 from ganforge.config.parsing import parse
+from ganforge.config.tasks import TASKS
 from ganforge.export.description import OnnxError
 from ganforge.export.session import Session
-from ganforge.models.classifier import Classifier
-from ganforge.models.generator import Model
-from ganforge.models.translator import Translator
+from ganforge.models.info import AnyModel, ModelInfo
 
 
-def from_onnx(path: Path, device: str | None) -> Model | Translator | Classifier:
+def from_onnx(path: Path, device: str | None) -> tuple[AnyModel, str]:
+    """Returns the model in a file, and the name of its task."""
+
     def forward(*inputs: np.ndarray) -> np.ndarray:
         with _blamed(path):
             return session(*inputs)
@@ -26,11 +28,12 @@ def from_onnx(path: Path, device: str | None) -> Model | Translator | Classifier
     with _blamed(path):
         session = Session(path, device, core_count())
         try:
-            return _described(session, forward)
+            info = _info(session)
         except (LookupError, TypeError, ValueError, UserError) as error:
             raise OnnxError(
                 f"its metadata does not describe it ({first_line(error)}); export the run again"
             ) from None
+    return info.model(forward), info.task
 
 
 @contextmanager
@@ -41,29 +44,31 @@ def _blamed(path: Path) -> Iterator[None]:
         raise UserError(f"cannot run {path}: {error}") from None
 
 
-def _described(session: Session, forward: Callable[..., np.ndarray]) -> Model | Translator | Classifier:
-    """A file with no checksum may hold anything, so its metadata is checked against its graph."""
-    metadata = session.metadata
-    task, step, backend = metadata["task"], int(metadata["step"]), f"ONNX Runtime's {session.provider}"
-    backend += f" (not CUDA: {session.passed_over})" * bool(session.passed_over)
+def _info(session: Session) -> ModelInfo:
+    """Reads a file's metadata, and checks it against the graph: one with no checksum may hold anything."""
+    metadata, backend = session.metadata, f"ONNX Runtime's {session.provider}"
+    if session.passed_over:
+        backend += f" (not CUDA: {session.passed_over})"
+    if (task := metadata["task"]) not in TASKS:
+        raise ValueError(f"there is no task {task!r}")
     classes = tuple(map(str, json.loads(metadata["classes"])))
     fitting = parse(DataSettings, dict(json.loads(metadata.get("fitting", "{}"))))
     DataSettings(**fitting)  # it checks their ranges
-    if task == "generate":
+    info = partial(ModelInfo, task, int(metadata["step"]), backend, classes=classes, fitting=fitting)
+    if TASKS[task].model == "generator":
         if list(session.inputs) != (["latent", "label"] if classes else ["latent"]):
             raise ValueError("its classes do not match its inputs")
         latent, height, width, channels = map(int, session.inputs["latent"] + session.output_shape)
-        return Model(forward, latent, (width, height), channels, step, backend, classes, fitting)
+        return info((width, height), channels, latent=latent)
     if missing := {*FITTING, "white_level"} - fitting.keys():
         raise KeyError(min(missing))
-    if task == "classify":
+    if TASKS[task].model == "classifier":
         if session.output_shape != [len(classes)]:
             raise ValueError("its classes do not match its output")
         height, width, channels = map(int, session.inputs["image"])
-        return Classifier(forward, (width, height), channels, classes, step, backend, fitting)
-    if task not in PAIRED:
-        raise ValueError(f"there is no task {task!r}")
+        return info((width, height), channels)
     (width, height), mean, identity = (json.loads(metadata[key]) for key in ("size", "mean", "identity"))
-    size, mean = (int(width), int(height)), tuple(map(float, mean))
-    inputs, channels = session.inputs["image"][2], session.output_shape[2]
-    return Translator(forward, task, inputs, channels, step, backend, fitting, size, mean, identity)
+    return info(
+        (int(width), int(height)), session.output_shape[2], input_channels=session.inputs["image"][2],
+        mean=tuple(map(float, mean)), identity=identity,
+    )  # fmt: skip

@@ -1,7 +1,8 @@
-"""The generator and the discriminator: what every family shares, around the blocks of the one chosen."""
+"""The table of network families, and the generator and discriminator that most of them share."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -9,38 +10,33 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import register_parametrization
 
 from ganforge.config.settings import Config
-from ganforge.nets import classifiers, dcgan, lsgan, resnet, unet
+from ganforge.nets import dcgan, lsgan, resnet, unet
 from ganforge.nets.aid import Aid
+from ganforge.nets.classifiers import Classifier, published_generator
 from ganforge.nets.layers import ClassVectors, SpectralNorm
 
 PROJECTION = 63  # D's outputs that the class weighs; with the plain score they fill a tile of 64
 # G's class vectors start small. All images of a class pull its weights one way, while latents pull every way,
 # so vectors as long as a latent soon drown it, and G draws one picture for each class.
 CLASS_START = 0.03
-FAMILIES = {
-    "dcgan": (dcgan.generator, dcgan.discriminator),
-    "dcgan-3x3": (dcgan.generator, dcgan.discriminator_3x3),
-    "dcgan-5x5": (dcgan.generator_5x5, dcgan.discriminator_5x5),
-    "resnet": (resnet.generator, resnet.discriminator),
-}
-# A `Classifier` judges these.
-SEMI = {"semi": dcgan.generator, "semi-relu": dcgan.generator, "ss-dcgan": classifiers.published_generator}
-PAIRED = {"unet": (unet.UNet, unet.discriminator), "lsgan": (lsgan.Shallow, lsgan.discriminator)}
+Builder = Callable[[Config, int], Any]  # makes a module from the settings and a count of classes or channels
 
 
 class Generator(nn.Module):
     """latents: [N, Z] -> images: [N, C, H, W] in [-1, 1]. A size that doubling overshoots is cropped.
 
-    With `classes`, a learned vector for each image's label is appended to its latent. A classifier's
-    generator takes no labels, but that of `ss-dcgan` has one more latent value for each class.
+    `conditioning` is what the classes add to the latent: a learned vector for each image's label, one more
+    random value for each class, or nothing.
     """
 
-    def __init__(self, config: Config, classes: int = 0) -> None:
+    def __init__(
+        self, blocks: Builder, config: Config, classes: int = 0,
+        conditioning: Literal["vector", "noise", "none"] = "vector",
+    ) -> None:  # fmt: skip
         super().__init__()
         self.width, self.height = config.size
-        self.noise_shape = (config.latent + classes * (config.network == "ss-dcgan"),)
-        classes *= config.network not in SEMI
-        blocks = SEMI.get(config.network) or FAMILIES[config.network][0]
+        self.noise_shape = (config.latent + (classes if conditioning == "noise" else 0),)
+        classes = classes if conditioning == "vector" else 0
         self.blocks = blocks(config, self.noise_shape[0] * (2 if classes else 1))
         self.classes = ClassVectors(classes, config.latent, CLASS_START) if classes else None
 
@@ -55,11 +51,6 @@ class Generator(nn.Module):
         return images
 
 
-def generator(config: Config, classes: int = 0) -> Generator | unet.UNet | lsgan.Shallow:
-    """Each has the `noise_shape` of one image's random numbers."""
-    return PAIRED[config.network][0](config) if config.network in PAIRED else Generator(config, classes)  # type: ignore[return-value]
-
-
 class Discriminator(nn.Module):
     """images: [N, C, H, W] -> scores: [N], or [N, P] of patches.
 
@@ -68,17 +59,18 @@ class Discriminator(nn.Module):
     (Miyato and Koyama 2018). An `aided` call gives [N, 4]: its own score and the `Aid`'s three.
     """
 
-    def __init__(self, config: Config, classes: int = 0) -> None:
+    def __init__(self, blocks: Builder, config: Config, classes: int = 0) -> None:
         super().__init__()
-        outputs = 1 + PROJECTION * bool(classes)
-        self.blocks = (FAMILIES | PAIRED)[config.network][1](config, outputs)
+        outputs = 1 + (PROJECTION if classes else 0)
+        self.blocks = blocks(config, outputs)
         self.aid = None if config.aid == "none" else Aid(config, outputs)
         self.classes = ClassVectors(classes, PROJECTION, PROJECTION**-0.5) if classes else None
         if config.d_norm == "spectral":
             for conv in [layer for layer in self.modules() if isinstance(layer, nn.Conv2d)]:
                 if list(conv.parameters()):
                     register_parametrization(conv, "weight", SpectralNorm(conv.weight))
-        self.bounded, self.channels = config.d_norm == "spectral", config.channels
+        self.bounded = config.d_norm == "spectral"
+        self.channels = config.channels
 
     def forward(
         self, images: Tensor, labels: Tensor | None = None, groups: int = 1, twice: bool = False,
@@ -95,15 +87,57 @@ class Discriminator(nn.Module):
         ).squeeze(1)
 
 
-def discriminator(config: Config, classes: int = 0) -> nn.Module:
-    return (classifiers.Classifier if config.network in SEMI else Discriminator)(config, classes)
+class Family:
+    """A generator and its discriminator. Every generator has the `noise_shape` of one image's noise.
+
+    The rest describes the built-in ones, and `own.Own` overrides it for a user's modules.
+    """
+
+    foreign = False  # its layers may draw random numbers, share weights or fail under capture
+    uncapturable: str | None = None  # why it is known that they cannot be captured
+    notes: tuple[str, ...] = ()  # the other speed-ups that they cannot take
+
+    def __init__(self, generator: Builder, discriminator: Builder) -> None:
+        self.generator, self.discriminator = generator, discriminator
+
+    def builder(self, net: str) -> Builder:
+        """Returns the builder of "g" or "d"."""
+        return self.generator if net == "g" else self.discriminator
+
+    def check_classes(self, classes: int) -> None:
+        """Raises if the networks cannot take so many classes."""
+
+    def check_state(self, live: Mapping[str, Tensor], stored: Mapping[str, Tensor]) -> None:
+        """Raises if a stored run is of other networks."""
+
+    def hand_back(self, trained: Callable[[], tuple[nn.Module, nn.Module]]) -> None:
+        """Gives the trained G and D to whoever supplied the networks."""
 
 
-class Nets(NamedTuple):
-    """Each makes a new network from the settings and the number of classes."""
-
-    generator: Callable[[Config, int], Any]
-    discriminator: Callable[[Config, int], nn.Module]
+def _gan(g_blocks: Builder, d_blocks: Builder) -> Family:
+    return Family(partial(Generator, g_blocks), partial(Discriminator, d_blocks))
 
 
-BUILT_IN = Nets(generator, discriminator)
+def _image_to_image(net: Callable[[Config], nn.Module], d_blocks: Builder) -> Family:
+    return Family(lambda config, _: net(config), partial(Discriminator, d_blocks))
+
+
+FAMILIES = {
+    "dcgan": _gan(dcgan.generator, dcgan.discriminator),
+    "dcgan-3x3": _gan(dcgan.generator, dcgan.discriminator_3x3),
+    "dcgan-5x5": _gan(dcgan.generator_5x5, dcgan.discriminator_5x5),
+    "resnet": _gan(resnet.generator, resnet.discriminator),
+    "unet": _image_to_image(unet.UNet, unet.discriminator),
+    "lsgan": _image_to_image(lsgan.Shallow, lsgan.discriminator),
+    "semi": Family(partial(Generator, dcgan.generator, conditioning="none"), Classifier),
+    "semi-relu": Family(partial(Generator, dcgan.generator, conditioning="none"), Classifier),
+    "ss-dcgan": Family(partial(Generator, published_generator, conditioning="noise"), Classifier),
+}
+
+
+def generator(config: Config, classes: int = 0) -> Any:
+    return FAMILIES[config.network].generator(config, classes)
+
+
+def discriminator(config: Config, classes: int = 0) -> Any:
+    return FAMILIES[config.network].discriminator(config, classes)

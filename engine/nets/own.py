@@ -1,4 +1,4 @@
-"""Tries out a user's own generator and discriminator, and finds how much of the fast path they can take."""
+"""A user's own generator and discriminator as a family: tried out, and given the speed-ups that fit."""
 
 import random
 from collections.abc import Callable, Iterator, Mapping
@@ -13,10 +13,10 @@ from torch.nn.parameter import is_lazy
 
 from ganforge.base.errors import UserError, first_line
 from ganforge.base.terminal import counted
-from ganforge.config.settings import Config
+from ganforge.config.settings import Settings
 from ganforge.kernels import fuse
 from ganforge.nets.adapted import OwnDiscriminator, OwnGenerator, duplicate
-from ganforge.nets.families import Nets
+from ganforge.nets.families import FAMILIES, Family
 
 NOT_OWN = ("network", "width", "doublings", "smooth", "d_norm", "aid")  # settings that shape built-in ones
 PROBE = 3  # images in a trial call
@@ -43,7 +43,7 @@ def _labels(x: Tensor, classes: int) -> Tensor | None:
 
 
 def _tried(net: nn.Module, x: Tensor, classes: int) -> Tensor:
-    """Its output, from a copy: a call moves running statistics. Its gradient is taken too."""
+    """Returns the output of a copy, since a call moves running statistics. Its gradient is taken too."""
     output = duplicate(net).to(x.device).train()(x.clone().requires_grad_(), _labels(x, classes))
     output.sum().backward(retain_graph=True)
     return output
@@ -66,16 +66,17 @@ def _replayable(net: nn.Module, x: Tensor, classes: int) -> None:
 
 
 def _fails(work: Callable[[], object]) -> str | None:
+    """Returns the error that a user's code raises, or None."""
     try:
-        with _blamed(""):
+        with torch.random.fork_rng([]), torch.enable_grad():
             work()
-    except UserError as error:
-        return str(error).removeprefix(": ")
+    except Exception as error:
+        return first_line(error)
     return None
 
 
 def _squashed(output: Tensor) -> bool:
-    """Whether a sigmoid made it, but for changes of shape and means."""
+    """Returns whether a sigmoid made it, but for changes of shape and means."""
     node: Any = output.grad_fn
     while node and node.name().startswith(PASSING):
         node = node.next_functions[0][0]
@@ -87,8 +88,8 @@ def _refuse_lazy(net: nn.Module) -> None:
         raise UserError("a lazy layer has no weights yet; call the module once before you give it")
 
 
-def own_generator(net: nn.Module, config: Config, classes: int) -> tuple[OwnGenerator, Tensor]:
-    """And some of its images. It is given [N, latent], or [N, latent, 1, 1] if it cannot take that."""
+def own_generator(net: nn.Module, config: Settings, classes: int) -> tuple[OwnGenerator, Tensor]:
+    """Returns the wrapped module and some of its images. It takes [N, latent], or else [N, latent, 1, 1]."""
     _refuse_lazy(net)
     latents, faults = torch.zeros(PROBE, config.latent), []
     for as_pixel in (False, True):
@@ -135,58 +136,78 @@ def check_fit(given: Mapping[str, Tensor], stored: Mapping[str, Tensor]) -> None
             )
 
 
-class Own:
-    """`config` has their size and channels. `notes` say which speed-ups they cannot take."""
+class Own(Family):
+    """`settings` are those given, with the size and channels of the generator's images."""
 
-    def __init__(self, g: object, d: object, config: Config, asked: Mapping[str, Any]) -> None:
+    foreign = True
+
+    def __init__(self, g: object, d: object, settings: Settings, asked: Mapping[str, Any]) -> None:
         if not (isinstance(g, nn.Module) and isinstance(d, nn.Module)):
             raise UserError("your own networks are two nn.Module objects: give generator= and discriminator=")
         if not all(any(weight.requires_grad for weight in net.parameters()) for net in (g, d)):
             raise UserError("the generator and the discriminator each need a weight that requires a gradient")
-        if config.task != "generate":
+        if "own" not in settings.task_spec.networks:
             raise UserError(
-                f"your own networks can only generate from noise, and this recipe has task={config.task}"
+                f"your own networks can only generate from noise, and this recipe has task={settings.task}"
             )
         for key in asked.keys() & NOT_OWN:
             raise UserError(f"{key} shapes the built-in networks; leave it out when you give your own")
-        if config.conditional == "auto":
+        if settings.conditional == "auto":
             raise UserError("say whether your networks take labels: conditional=True or conditional=False")
-        classes = int(config.conditional)
-        self.generator, self.discriminator, (generator, images) = g, d, own_generator(g, config, classes)
+        self._given, classes = (g, d), int(settings.conditional)
+        generator, images = own_generator(g, settings, classes)
         drawn = {"size": (images.shape[3], images.shape[2]), "channels": images.shape[1]}
         for key, value in drawn.items():
-            if asked.get(key) is not None and getattr(config, key) not in (value, "auto"):
-                raise UserError(f"the generator's images have {key} = {value}, not {getattr(config, key)}")
-        plain = {key: getattr(Config, key) for key in NOT_OWN}
-        self.config = config.updated(plain | drawn | {"network": "own"})
-        self.notes: list[str] = []
-        self.uncapturable: str | None = None
+            if asked.get(key) is not None and getattr(settings, key) not in (value, "auto"):
+                raise UserError(f"the generator's images have {key} = {value}, not {getattr(settings, key)}")
+        defaults = {key: getattr(Settings, key) for key in NOT_OWN}
+        self.settings = settings.updated(defaults | drawn | {"network": "own"})
         self._trials = {
-            "generator": (generator, torch.zeros(PROBE, config.latent)),
+            "generator": (generator, torch.zeros(PROBE, settings.latent)),
             "discriminator": (_own_discriminator(d, images, classes), images),
         }
-        fast_g, fast_d = (self._quickened(role, *each, classes) for role, each in self._trials.items())
-        self.nets = Nets(lambda *_: duplicate(fast_g).train(), lambda *_: duplicate(fast_d).train())
+        fast_g, fast_d = (self._sped_up(role, *each, classes) for role, each in self._trials.items())
+        super().__init__(lambda *_: duplicate(fast_g).train(), lambda *_: duplicate(fast_d).train())
 
-    def _quickened(self, role: str, net: Any, x: Tensor, classes: int) -> nn.Module:
+    def _sped_up(self, role: str, net: Any, x: Tensor, classes: int) -> nn.Module:
+        """Returns a channels-last, fused copy of the network, or the network itself if that copy fails."""
         if why := _fails(lambda: _replayable(net, x, classes)):
             self.uncapturable = f"the {role} cannot be captured ({why})"
         fast: Any = duplicate(net)
         fast.layout = torch.channels_last
-        twice = role == "discriminator" and self.config.penalty != "none"  # fused blocks have one derivative
-        fast.net = fast.net if twice else fuse(fast.net)
+        if role == "generator" or self.settings.penalty == "none":  # fused blocks have one derivative
+            fast.net = fuse(fast.net)
         if why := _fails(lambda: _tried(fast, x, classes)):
-            self.notes.append(f"the {role} is neither channels-last nor fused: {why}")
+            self.notes += (f"the {role} is neither channels-last nor fused: {why}",)
         return net if why else fast
 
     def check_classes(self, classes: int) -> None:
+        having = f"the data has {counted(classes, 'class', 'classes')}"
         for role, (net, x) in self._trials.items() if classes else ():
-            with _blamed(
-                f"the data has {counted(classes, 'class', 'classes')}, but the {role} fails on the last"
-            ):
+            with _blamed(f"{having}, but the {role} fails on the last"):
                 _tried(net, x, classes)
 
-    def receive(self, *states: Mapping[str, Tensor]) -> None:
-        """Hands the trained weights of G and D back to the modules that were given."""
-        for net, state in zip((self.generator, self.discriminator), states, strict=True):
-            net.load_state_dict({name.removeprefix("net."): t for name, t in state.items()}, strict=False)
+    def check_state(self, live: Mapping[str, Tensor], stored: Mapping[str, Tensor]) -> None:
+        weights = ("g.master.", "d.master.", "g.buffer.", "d.buffer.")
+        check_fit(*({n: t for n, t in each.items() if n.startswith(weights)} for each in (live, stored)))
+
+    def hand_back(self, trained: Callable[[], tuple[nn.Module, nn.Module]]) -> None:
+        for given, net in zip(self._given, trained(), strict=True):
+            state = {name.removeprefix("net."): t for name, t in net.state_dict().items()}
+            given.load_state_dict(state, strict=False)
+
+
+def family_for(
+    settings: Settings, g: object, d: object, asked: Mapping[str, Any], new: bool
+) -> tuple[Family, Settings]:
+    """Returns a run's family, and the settings that go with it. `new` is False if it has stored weights."""
+    if g is None and d is None:
+        if settings.network == "own":
+            raise UserError(
+                "network=own means your own networks: in Python, give generator= and discriminator="
+            )
+        return FAMILIES[settings.network], settings
+    if not new and settings.network != "own":
+        raise UserError("that run trained built-in networks; leave generator= and discriminator= out")
+    own = Own(g, d, settings, asked)
+    return own, own.settings

@@ -44,17 +44,15 @@ class Header:
     mean: tuple[float, ...] = ()  # of each channel of a paired task's targets, from 0 to 255
     ranks: int = 1
     sample: tuple[int, ...] = ()  # the checksums of a few images, which tell changed data from other data
-    kept: tuple[
-        int, ...
-    ] = ()  # the steps of checkpoints from before the data changed, which are never removed
+    kept: tuple[int, ...] = ()  # checkpoints from before the data changed, which are never removed
 
     def identity(self) -> str:
-        """Tells this model from others, and is the same in its ONNX file."""
+        """Returns a hash that tells this model from others, and is the same in its ONNX file."""
         facts = self.config.to_toml(IDENTITY), self.fingerprint, self.step, self.seconds
         return hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
 
     def left(self) -> tuple[int | None, float | None]:
-        """The steps and the seconds that remain of the budget. One of them is None."""
+        """Returns the steps and the seconds that remain of the budget. One of them is None."""
         total = self.config.total_steps(self.count)
         if total is not None:
             return total - self.step, None
@@ -95,7 +93,7 @@ def _damaged(path: Path, fault: object, samples: bool = False) -> UserError:
 
 
 def read(path: Path, prefix: str | None = "") -> "tuple[Header, dict[str, Tensor]]":
-    """The header, and the tensors whose names start with `prefix`, without it. None reads no tensors."""
+    """Returns the header, and the tensors whose names start with `prefix`, without it. None reads none."""
     try:
         with _opened(path) as file:
             metadata = file.metadata() or {}

@@ -33,7 +33,7 @@ class Run:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """One writer at a time. Readers need no lock, because every file appears whole."""
+        """Admits one writer at a time. Readers need no lock, because every file appears whole."""
         try:
             held = FileLock(self._lock_file).acquire(timeout=0)
         except Timeout:
@@ -66,15 +66,15 @@ class Run:
                     folder.rmdir()
 
     def _in_use(self) -> bool:
-        """Hidden files do not count, nor does what a kill during the very first save leaves."""
+        """Returns whether the folder holds more than hidden files and what a killed first save leaves."""
         return any(entry != self.checkpoints or any(entry.glob("[!.]*")) for entry in self.path.glob("[!.]*"))
 
     def saved(self) -> dict[int, Path]:
-        """The checkpoints by step, oldest first."""
+        """Returns the checkpoints by step, oldest first."""
         return _by_step(self.checkpoints, "safetensors")
 
     def kept(self) -> str:
-        """For the message of a training that has failed."""
+        """Returns a sentence on what is left, for the message of a training that has failed."""
         saved = self.saved()
         return f"The checkpoint of step {max(saved):,} is kept." if saved else "Nothing was saved."
 
@@ -82,7 +82,7 @@ class Run:
         return _by_step(self.samples, "png")
 
     def step_of(self, which: str | int) -> int:
-        """`which` is best, last or a step."""
+        """Returns the step of a checkpoint. `which` is best, last or a step."""
         saved = self.saved()
         if not saved:
             fault = "holds no checkpoint" if self.path.exists() else "does not exist"
@@ -135,7 +135,7 @@ class Run:
         write_atomic(self.samples / f"step-{step:08d}.png", png)
 
     def rows(self) -> list[dict[str, float]]:
-        """Those of `metrics.jsonl` that were written whole."""
+        """Returns the rows of `metrics.jsonl` that were written whole."""
         rows = []
         with suppress(FileNotFoundError):
             for line in self.metrics_file.read_bytes().splitlines(keepends=True):

@@ -29,7 +29,7 @@ def _try_kernels(device: torch.device, precision: str) -> tuple[bool, str]:
 
 
 def findings(device: str | None = None) -> list[tuple[str, bool, str]]:
-    """(fast path, whether it works, detail or why not)."""
+    """Returns each fast path, whether it works here, and a detail or the reason why not."""
     chosen = choose_device(device)
     cuda, precision = chosen.type == "cuda", native_precision(chosen)
     no_gpu = "no GPU or driver was found" if torch.version.cuda else "this PyTorch was built without CUDA"

@@ -1,9 +1,10 @@
-"""Process-wide settings for training."""
+"""Process-wide settings for training and for running a model."""
 
 import ctypes
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -21,17 +22,29 @@ def keep_freed_memory() -> None:
 @contextmanager
 def seeded(device: torch.device, seed: int) -> Iterator[None]:
     """PyTorch's default generators start from `seed` inside, and the caller's streams go on afterwards."""
-    on_device = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
-    states = {each: each.get_state() for each in (torch.default_generator, *on_device)}
-    try:
-        for generator in states:
+    gpus = [device.index] if device.type == "cuda" else []
+    with torch.random.fork_rng(gpus):
+        for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)):
             generator.manual_seed(seed)
         yield
+
+
+@contextmanager
+def true_fp32(device: torch.device) -> Iterator[None]:
+    """Turns off TF32 and autocast, so that a seed gives one picture on every device and in ONNX."""
+    backends: Any = torch.backends
+    operators = (backends.cudnn.conv, backends.cuda.matmul, backends.mkldnn.conv, backends.mkldnn.matmul)
+    previous = [operator.fp32_precision for operator in operators]
+    try:
+        for operator in operators:
+            operator.fp32_precision = "ieee"
+        with torch.autocast(device.type, enabled=False):
+            yield
     finally:
-        for generator, state in states.items():
-            generator.set_state(state)
+        for operator, precision in zip(operators, previous, strict=True):
+            operator.fp32_precision = precision
 
 
 def out_of_memory(error: BaseException) -> bool:
-    """On a CPU, PyTorch says so only in words."""
+    """Returns whether memory ran out. PyTorch's CPU allocator has no error type of its own for that."""
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)

@@ -25,7 +25,8 @@ LOOPBACK = {"linux": "lo", "darwin": "lo0"}
 
 
 @contextmanager
-def ranks_for(gpus: int | None, device: str | None) -> Iterator[Ranks]:
+def ranks_for(gpus: int | None, device: str | None, follower: str) -> Iterator[Ranks]:
+    """Yields this process's place among the ranks. Those that it starts run the module `follower`."""
     if gpus is not None and (not isinstance(gpus, int) or not 1 <= gpus <= MOST):
         raise UserError(f"--gpus must be a whole number from 1 to {MOST}, not {gpus!r}")
     if place := torchrun_place():
@@ -39,7 +40,7 @@ def ranks_for(gpus: int | None, device: str | None) -> Iterator[Ranks]:
     elif gpus and gpus > 1:
         if dist.is_initialized():
             raise UserError("gpus= cannot start ranks in a program that has its own; leave it out")
-        with _spawned(gpus) as ranks:
+        with _spawned(gpus, follower) as ranks:
             yield ranks
     else:
         yield ALONE
@@ -68,7 +69,7 @@ def meeting(ranks: Ranks, file: str | None = None) -> Iterator[None]:
 
 
 def _await_others(store: Any, ranks: Ranks) -> None:
-    """In Python, where a signal is heard and a rank that dies as it starts is noticed."""
+    """Waits in Python, where a signal is heard and a rank that dies as it starts is noticed."""
     store.add("here", 1)
     while store.add("here", 0) < ranks.size:
         if ranks.broken():
@@ -77,7 +78,7 @@ def _await_others(store: Any, ranks: Ranks) -> None:
 
 
 @contextmanager
-def _spawned(size: int) -> Iterator[Ranks]:
+def _spawned(size: int, follower: str) -> Iterator[Ranks]:
     """This process becomes rank 0. It alone has the terminal's signals, and passes them on."""
     with ExitStack() as stack:
         file = str(Path(stack.enter_context(tempfile.TemporaryDirectory()), "ranks"))
@@ -91,7 +92,7 @@ def _spawned(size: int) -> Iterator[Ranks]:
             command = [
                 sys.executable,
                 "-Pm",
-                "ganforge.training.follower",
+                follower,
                 file,
                 *map(str, (rank, size, os.getpid())),
             ]
@@ -102,7 +103,7 @@ def _spawned(size: int) -> Iterator[Ranks]:
 
 
 def _end(processes: list[Any]) -> None:
-    """They write nothing of the run's, and the cache survives a kill."""
+    """Ends the other ranks. They write nothing of the run's, and the cache survives a kill."""
     deadline = time.monotonic() + LEAVING_SECONDS
     for each in processes:
         with suppress(subprocess.TimeoutExpired):

@@ -12,19 +12,22 @@ FADE_UPDATES = 1000
 
 
 def fade(updates: Tensor) -> Tensor:
-    """Long early steps generalise and short late ones fit. A budget may be a time, so it plays no part."""
+    """Returns the share of the rate to use. Long early steps generalise, and short late ones fit.
+
+    A budget may be a time, so it plays no part.
+    """
     return (1 + updates / FADE_UPDATES).rsqrt()
 
 
 def normed_filters(net: nn.Module) -> list[str]:
-    """The names of those that a BatchNorm follows, whose length therefore changes nothing."""
+    """Returns the names of the filters that a BatchNorm follows, so that their length changes nothing."""
     blocks = ((name, each) for name, each in net.named_modules() if isinstance(each, ConvBlock))
     return [f"{name}.0.weight" for name, each in blocks if any(isinstance(n, nn.BatchNorm2d) for n in each)]
 
 
-def evened(matrix: Tensor, dtype: torch.dtype) -> Tensor:
+def orthogonalised(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     if len(matrix) > matrix.shape[1]:
-        return evened(matrix.T, dtype).T
+        return orthogonalised(matrix.T, dtype).T
     (a, b, c), x = QUINTIC, (matrix / matrix.norm().clamp(min=1e-30)).to(dtype)
     for _ in range(ROUNDS):
         gram = x @ x.T
@@ -32,15 +35,17 @@ def evened(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     return x
 
 
-def _turned(master: Tensor, along: Tensor, rate: Tensor, dtype: torch.dtype) -> Tensor:
-    """Filters keep a mean length of 1, so that `rate` is an angle."""
+def _stepped(master: Tensor, along: Tensor, rate: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns the filters after one step. They keep a mean length of 1, so that `rate` is an angle."""
     along = along.permute(0, 2, 3, 1)
-    direction = evened(along.flatten(1), dtype).reshape(along.shape).permute(0, 3, 1, 2).to(master.dtype)
+    direction = (
+        orthogonalised(along.flatten(1), dtype).reshape(along.shape).permute(0, 3, 1, 2).to(master.dtype)
+    )
     return (master * (len(master) ** 0.5 / master.norm())).addcmul_(direction, rate, value=-1)
 
 
 # Compiled, its sums would be tuned on each rank apart, and the ranks' weights would drift.
-_op = torch.library.custom_op("ganforge::muon", _turned, mutates_args=[])
+_op = torch.library.custom_op("ganforge::muon", _stepped, mutates_args=[])
 _op.register_fake(lambda master, *_: torch.empty_like(master))
 
 
@@ -48,4 +53,4 @@ def step(
     master: Tensor, momentum: Tensor, grad: Tensor, rate: Tensor, beta: float, dtype: torch.dtype
 ) -> None:
     ahead = grad.lerp(momentum.lerp_(grad, 1 - beta), beta)  # Nesterov's
-    master.copy_((_op if traced(master) else _turned)(master, ahead, rate, dtype))
+    master.copy_((_op if traced(master) else _stepped)(master, ahead, rate, dtype))

@@ -49,7 +49,9 @@ class Plan:
 
     def describe(self) -> list[str]:
         path = [self.precision, "channels-last", KERNELS[self.kernels]]
-        path += ["compiled"] * self.compile + ["one CUDA graph" if self.graph else f"threads={self.threads}"]
+        if self.compile:
+            path.append("compiled")
+        path.append("one CUDA graph" if self.graph else f"threads={self.threads}")
         lines = [self.hardware, ", ".join(path)]
         if self.verdicts:
             lost = [name for name, verdict in self.verdicts.items() if verdict.tile is None]
@@ -61,7 +63,7 @@ class Plan:
 
 
 def choose_device(name: str | None, local_rank: int | None = None) -> torch.device:
-    """A rank takes the GPU of its number."""
+    """Returns the device to compute on. A rank takes the GPU of its number."""
     if name not in (None, "cpu", "cuda"):
         raise UserError(f"unknown device {name!r}: use cpu or cuda")
     if name == "cuda" and not torch.cuda.is_available():
@@ -76,12 +78,12 @@ def choose_device(name: str | None, local_rank: int | None = None) -> torch.devi
 
 
 def usable_cores() -> int:
-    """PyTorch counts physical cores, but does not see a container's quota."""
+    """Returns the threads to use. PyTorch counts physical cores, but does not see a container's quota."""
     return min(_TORCH_THREADS, core_count())
 
 
 def native_precision(device: torch.device) -> str:
-    """bf16 only where the hardware has it: the library's own checks count emulation."""
+    """Returns bf16 only where the hardware has it: the library's own checks count emulation."""
     if device.type == "cuda":
         capability = torch.cuda.get_device_capability(device)
         return "bf16" if capability >= (8, 0) else "fp16" if capability >= (7, 0) else "fp32"
@@ -90,13 +92,14 @@ def native_precision(device: torch.device) -> str:
 
 
 def hardware(device: torch.device) -> str:
-    """All that a plan depends on."""
+    """Returns a description of all that a plan depends on."""
     if device.type == "cuda":
         name = f"{torch.cuda.get_device_name(device)}, cuDNN {torch.backends.cudnn.version()}"
         name += f", Triton {triton.__version__}, kernels {source_hash()[:8]}" if INSTALLED else ""
     else:
         name = f"{platform.machine()} CPU, {torch.backends.cpu.get_cpu_capability()}"
-        name += " with bf16" * (native_precision(device) == "bf16") + f", {usable_cores()} cores"
+        name += " with bf16" if native_precision(device) == "bf16" else ""
+        name += f", {usable_cores()} cores"
     return f"{name}, torch {torch.__version__}"
 
 
@@ -121,9 +124,9 @@ def compile_obstacle(device: torch.device) -> str | None:
 def choose_plan(
     config: Config, device: torch.device, steps: int | None, seconds: float | None, sharers: int = 1
 ) -> Plan:
-    """By fixed rules; the race fills in the verdicts later. A path asked for by name must be available.
+    """Returns a plan by fixed rules; the race fills in the verdicts later.
 
-    `sharers` is the number of ranks on this machine.
+    A path asked for by name must be available. `sharers` is the number of ranks on this machine.
     """
     cuda, notes = device.type == "cuda", []
     precision = native_precision(device) if config.precision == "auto" else config.precision
@@ -152,7 +155,7 @@ def choose_plan(
 
 
 def common(plans: list[Plan], own: Plan) -> Plan:
-    """`own`, less what any rank cannot do: all must run the same step."""
+    """Returns `own`, less what any rank cannot do: all must run the same step."""
     if len(precisions := {plan.precision for plan in plans}) > 1:
         raise UserError(
             f"the ranks' hardware suits {' and '.join(sorted(precisions))}; choose with --set precision="

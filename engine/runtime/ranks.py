@@ -39,7 +39,7 @@ def _talking() -> Iterator[None]:
 
 @torch.library.custom_op("ganforge::averaged", mutates_args=[])
 def averaged(tensors: list[Tensor], like: list[Tensor]) -> list[Tensor]:
-    """Their means over the ranks, by one all-reduce in fp32. `like` gives a layout that all ranks share."""
+    """Returns their means over the ranks, by one all-reduce in fp32. `like` gives their layout."""
     flat = like[0].new_zeros(starts(like)[-1], dtype=torch.float32)
     torch._foreach_copy_(parts := views(flat, like), tensors)
     if _gradients is not None:
@@ -79,14 +79,14 @@ class Ranks:
             say(text)
 
     def share(self, count: int) -> range:
-        """This rank's part of a batch."""
+        """Returns this rank's part of a batch."""
         return range(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
     def mean(self, tensor: Tensor) -> Tensor:
         return averaged([tensor], [tensor])[0] if self.joined else tensor
 
     def all_gather(self, value: T) -> list[T]:
-        """Every rank's value."""
+        """Returns every rank's value."""
         values = [value] * self.size
         if self.joined:
             with _talking():
@@ -94,16 +94,19 @@ class Ranks:
         self._silent_seconds = 0
         return values
 
+    def barrier(self) -> None:
+        self.all_gather(None)
+
     def broadcast(self, value: T) -> T:
-        """Rank 0's value."""
+        """Returns rank 0's value."""
         values = [value]
         if self.joined:
             with _talking():
                 dist.broadcast_object_list(values, 0, self.group)
         return values[0]
 
-    def order(self, steps: int, stop: list[int]) -> int:
-        """How many steps rank 0 wants next. A stop signal that any rank has caught joins every `stop`."""
+    def agree_on_steps(self, steps: int, stop: list[int]) -> int:
+        """Returns how many steps rank 0 wants next. A signal that any rank has caught joins every `stop`."""
         said = self.all_gather((steps, stop[:1]))
         stop += [number for _, caught in said for number in caught][: not stop]
         return said[0][0]

@@ -13,154 +13,170 @@ from torch.nn.utils import parametrize
 
 from ganforge.tasks.augment import DRAWS, WARP_DRAWS, augment, draw_warps, warp
 from ganforge.tasks.losses import LOSSES, penalty
-from ganforge.tasks.task import Task
+from ganforge.tasks.task import LOSS_G, Task
 
 
-class Seen(NamedTuple):
-    """A part of the batch, [N, H, W, C]. Generated images take the real ones' labels."""
+class Batch(NamedTuple):
+    """The images of one pass, [N, H, W, C]. Generated images take the real ones' labels."""
 
     real: Tensor
     fake: Tensor
     labels: Tensor | None
-    part: slice
-    cost: Tensor | float  # what G pays besides D's verdict
+    rows: slice  # of the whole batch
+    extra_loss: Tensor | float  # what G pays besides the adversarial loss
 
-    def paid(self, verdict: Tensor) -> Tensor:
-        return verdict + self.cost if isinstance(self.cost, Tensor) else verdict
+    def with_extra_loss(self, loss: Tensor) -> Tensor:
+        return loss + self.extra_loss if isinstance(self.extra_loss, Tensor) else loss
 
 
 class Adversarial(Task):
-    def allocate(self) -> None:
-        config, dtype, device, n = self.config, self.dtype, self.device, self.config.batch
-        self.loss, passes, self.mine = (
-            LOSSES[config.loss],
-            config.passes(self.ranks.size),
-            self.ranks.share(n),
-        )
-        ends = (self.mine.start + len(self.mine) * i // passes for i in range(passes + 1))
-        self.parts = [slice(*each) for each in pairwise(ends)]
-        fakes = config.g_updates + config.g_first  # batches that G draws in a step. D learns from the first.
-        self.latents = torch.zeros(fakes, n, *self.g.noise_shape, dtype=dtype, device=device)
-        self.mirror = torch.zeros(n, 1, 1, 1, dtype=torch.bool, device=device)
-        self.warps = torch.zeros(n, WARP_DRAWS, device=device) if any(config.warps()) else None
-        self.changes = torch.zeros(1 + fakes, n, DRAWS, device=device)  # of the reals, then the fakes
-        self.flipped = torch.zeros(n, dtype=torch.bool, device=device) if config.label_flip else None
-        draws = (1 + fakes, n, *config.size[::-1], config.judged_channels())
-        self.spared = torch.zeros(draws, dtype=torch.bool, device=device) if config.dropout else None
-        self.mix = torch.zeros(n, 1, 1, 1, dtype=dtype, device=device)
+    """A subclass says what G draws from, in `draw_latents` and `generate`."""
 
     @abstractmethod
-    def noise(self, rng: torch.Generator) -> None:
+    def draw_latents(self, rng: torch.Generator) -> None:
         """Fills `latents`."""
 
     @abstractmethod
-    def answer(self, real: Tensor, labels: Tensor | None, noise: Tensor, part: slice) -> Seen:
-        """G's images for these real ones, before D's augmentation."""
-
-    def draw(self, rng: torch.Generator) -> None:
-        self.noise(rng)
-        if self.config.flip:
-            self.mirror.bernoulli_(0.5, generator=rng)
-        if self.warps is not None:
-            draw_warps(self.warps, self.config.warp_share, rng)
-        if self.config.augment:
-            self.changes.uniform_(generator=rng)
-        if self.flipped is not None:
-            self.flipped.bernoulli_(self.config.label_flip, generator=rng)
-        if self.spared is not None:
-            self.spared.bernoulli_(1 - self.config.dropout, generator=rng)
-        if self.config.penalty == "gp":
-            self.mix.uniform_(generator=rng)
+    def generate(self, real: Tensor, labels: Tensor | None, latents: Tensor, rows: slice) -> Batch:
+        """Returns G's images for these real ones, before D's augmentation."""
 
     def step(self, penalise: bool = False, update_g: bool = True, aided: bool = False) -> None:
-        config, (g, d) = self.config, (self.optimizers[net] for net in "gd")
-        draws = range(config.g_first, len(self.latents)) if update_g else range(0)  # one for each update of G
-        figures, loss_g = [], self.metrics[1]
-        if config.g_first:
-            for draw in draws:
-                loss_g = self._update_g(draw, aided)
-            draws = range(0)
+        config = self.config
+        # Each update of G has its own row of `latents`. D learns from row 0.
+        g_updates = range(config.g_first, len(self.latents)) if update_g else range(0)
+        g_before, g_after = (g_updates, ()) if config.g_first else ((), g_updates)
+        simultaneous = config.simultaneous and bool(g_after)  # G learns from D's own forward pass
+        reuse_fakes = len(self.passes) == 1 and bool(
+            g_after
+        )  # a split batch frees them, and draws them again
 
-        together = bool(draws) and config.simultaneous
-        # G's update reuses the fakes that D saw. A split batch draws them again, which frees their memory.
-        keep = bool(draws) and len(self.parts) == 1
-        for part in self.parts:
-            with torch.set_grad_enabled(keep or together):
-                seen = self._seen(part, 0)
-            figures.append(self._teach_d(seen, penalise, together, aided))
-        d.update()
-        shown = reduce(add, figures)
+        g_loss = self.metrics[LOSS_G]
+        for draw in g_before:
+            g_loss = self._update_g(draw, aided)
 
-        for draw in draws:
-            if together and not draw:
-                loss_g = shown[1].clone()
-                g.update()
+        shares = []
+        for rows in self.passes:
+            with torch.set_grad_enabled(reuse_fakes or simultaneous):
+                batch = self._batch(rows, draw=0)
+            shares.append(self._backward_d(batch, penalise, simultaneous, aided))
+        self.optimizers["d"].update()
+        metrics = reduce(add, shares)
+
+        for draw in g_after:
+            if simultaneous and draw == 0:
+                g_loss = metrics[LOSS_G].clone()
+                self.optimizers["g"].update()
             else:
-                loss_g = self._update_g(draw, aided, seen if keep and not draw else None)
-        shown[1] = loss_g
-        self.metrics.copy_(shown)
+                g_loss = self._update_g(draw, aided, batch if reuse_fakes and draw == 0 else None)
+
+        metrics[LOSS_G] = g_loss
+        self.metrics.copy_(metrics)
         self.steps += 1
 
-    def _teach_d(self, seen: Seen, penalise: bool, together: bool, aided: bool) -> Tensor:
-        """Adds D's gradients, and G's too if they go `together`. Returns this part's share of `METRICS`."""
-        (real, fake, labels, part, _), config, loss = seen, self.config, self.loss
-        judge = partial(self._scores, aided=aided)
-        with self._one_weight():  # one spectral norm for all of an update's passes
-            if together:  # two calls, so that G's gradient does not cross the real half
-                scores = torch.cat([judge(real, labels), on_fake := judge(fake, labels)])
+    def _backward_d(self, batch: Batch, penalise: bool, simultaneous: bool, aided: bool) -> Tensor:
+        """Adds D's gradients, and G's too if `simultaneous`. Returns this pass's share of `METRICS`."""
+        real, fake, labels, rows, _ = batch
+        config, d = self.config, partial(self._scores, aided=aided)
+        with self._cached_weights():
+            if simultaneous:  # two calls, so that G's gradient does not cross the real half
+                scores = torch.cat([d(real, labels), fake_scores := d(fake, labels)])
             else:
-                both = torch.cat([real, fake.detach()])
-                scores = judge(both, None if labels is None else labels.repeat(2), groups=2)
-            flipped = None if self.flipped is None else self.flipped[part]
+                scores = d(
+                    torch.cat([real, fake.detach()]), None if labels is None else labels.repeat(2), groups=2
+                )
             halves = scores.chunk(2)  # their gradients meet in one launch, where two slices' take five
-            total = loss_d = loss.of_d(halves[0], halves[1], flipped)
+            flipped = None if self.flipped is None else self.flipped[rows]
+            total = d_loss = self.loss.of_d(halves[0], halves[1], flipped)
             if penalise:
-                d = partial(self._scores, labels=labels, twice=True)
+                twice = partial(self._scores, labels=labels, twice=True)
                 weight = config.penalty_weight * config.penalty_every
-                total = loss_d + weight * penalty(config.penalty, d, real, fake.detach(), self.mix[part])
-        loss_g = loss_d  # stands in until G's own is known
-        if together:
-            loss_g = seen.paid(loss.of_g(on_fake, lambda: scores[: len(real)].detach()))
-            self.optimizers["g"].add(self._share(loss_g, seen), retain=True)
-        self.optimizers["d"].add(self._share(total, seen))
+                total = d_loss + weight * penalty(config.penalty, twice, real, fake.detach(), self.mix[rows])
+        g_loss = d_loss  # stands in until G's own is known
+        if simultaneous:
+            g_loss = batch.with_extra_loss(self.loss.of_g(fake_scores, lambda: scores[: len(real)].detach()))
+            self.optimizers["g"].backward(self._weighted(g_loss, batch), retain=True)
+        self.optimizers["d"].backward(self._weighted(total, batch))
         with torch.no_grad():
-            return self._share(torch.stack([loss_d, loss_g, *loss.chance(scores).view(2, -1).mean(1)]), seen)
+            beliefs = self.loss.chance(scores).view(2, -1).mean(1)
+            return self._weighted(torch.stack([d_loss, g_loss, *beliefs]), batch)
 
-    def _share(self, figure: Tensor, seen: Seen) -> Tensor:
-        return figure if len(self.parts) == 1 else len(seen.real) / len(self.mine) * figure
-
-    def _update_g(self, draw: int, aided: bool, kept: Seen | None = None) -> Tensor:
-        """Returns G's loss."""
-        judge, losses = partial(self._scores, aided=aided), []
+    def _update_g(self, draw: int, aided: bool, reused: Batch | None = None) -> Tensor:
+        """Updates G through the frozen D, and returns its loss."""
+        d, losses = partial(self._scores, aided=aided), []
         with self.optimizers["d"].frozen():
-            for part in self.parts:
-                real, fake, labels, _, _ = seen = kept or self._seen(part, draw)
-                with self._one_weight():
-                    loss = seen.paid(self.loss.of_g(judge(fake, labels), partial(judge, real, labels)))
-                self.optimizers["g"].add(loss := self._share(loss, seen))
+            for rows in self.passes:
+                batch = reused or self._batch(rows, draw)
+                with self._cached_weights():
+                    loss = self.loss.of_g(d(batch.fake, batch.labels), partial(d, batch.real, batch.labels))
+                    loss = batch.with_extra_loss(loss)
+                self.optimizers["g"].backward(loss := self._weighted(loss, batch))
                 losses.append(loss.detach())
         self.optimizers["g"].update()
         return reduce(add, losses)
 
-    def _one_weight(self) -> AbstractContextManager[object]:
-        """PyTorch's cache takes copies of a layer for one layer, and a user's networks may hold such."""
-        return nullcontext() if self.config.network == "own" else parametrize.cached()
-
-    def _seen(self, part: slice, draw: int) -> Seen:
-        config, rows = self.config, self.rows()[part.start - self.mine.start : part.stop - self.mine.start]
-        real, labels = self.batches.images[rows], self.batches.labels[rows] if self.classes else None
+    def _batch(self, rows: slice, draw: int) -> Batch:
+        """Returns these rows' real images and G's, as D will see them."""
+        config, first = self.config, self.rank_rows.start
+        indices = self.rows()[rows.start - first : rows.stop - first]
+        real = self.batches.images[indices]
+        labels = self.batches.labels[indices] if self.classes else None
         if config.flip:
-            real = torch.where(self.mirror[part], real.flip(2), real)
+            real = torch.where(self.mirror[rows], real.flip(2), real)
         real = real / 127.5 - 1
         if self.warps is not None:
-            real = warp(real, self.warps[part], *config.warps())
-        seen = self.answer(real.to(self.dtype), labels, self.latents[draw, part], part)
+            real = warp(real, self.warps[rows], *config.warps())
+        batch = self.generate(real.to(self.dtype), labels, self.latents[draw, rows], rows)
+        real, fake = self._augmented(batch.real, 0, rows), self._augmented(batch.fake, 1 + draw, rows)
+        return batch._replace(real=real, fake=fake)
 
-        def changed(images: Tensor, row: int) -> Tensor:
-            images = augment(images, self.changes[row, part], config.augment, min(config.channels, 3))
-            return images if self.spared is None else images * self.spared[row, part] / (1 - config.dropout)
-
-        return seen._replace(real=changed(seen.real, 0), fake=changed(seen.fake, 1 + draw))
+    def _augmented(self, images: Tensor, draw: int, rows: slice) -> Tensor:
+        config = self.config
+        images = augment(images, self.augment_draws[draw, rows], config.augment, min(config.channels, 3))
+        if self.dropout_mask is None:
+            return images
+        return images * self.dropout_mask[draw, rows] / (1 - config.dropout)
 
     def _scores(self, images: Tensor, labels: Tensor | None, **how: int) -> Tensor:
         return self.d(images.permute(0, 3, 1, 2), labels, **how).to(self.metrics.dtype)
+
+    def _weighted(self, value: Tensor, batch: Batch) -> Tensor:
+        """Returns a mean over one pass as its share of the mean over all of them."""
+        return value if len(self.passes) == 1 else len(batch.real) / len(self.rank_rows) * value
+
+    def _cached_weights(self) -> AbstractContextManager[object]:
+        """Gives an update's passes one spectral norm. The cache would confuse a user's copied layers."""
+        return nullcontext() if self.family.foreign else parametrize.cached()
+
+    def allocate(self) -> None:
+        config, n = self.config, self.config.batch
+        zeros = partial(torch.zeros, device=self.device)
+        self.loss = LOSSES[config.loss]
+        self.rank_rows = self.ranks.share(n)
+        count = config.passes(self.ranks.size)
+        ends = (self.rank_rows.start + len(self.rank_rows) * i // count for i in range(count + 1))
+        self.passes = [slice(*each) for each in pairwise(ends)]  # of gradient accumulation
+        fakes = config.g_updates + config.g_first  # batches that G draws in a step
+        self.latents = zeros(fakes, n, *self.g.noise_shape, dtype=self.dtype)
+        self.mirror = zeros(n, 1, 1, 1, dtype=torch.bool)
+        self.warps = zeros(n, WARP_DRAWS) if any(config.warps()) else None
+        self.augment_draws = zeros(1 + fakes, n, DRAWS)  # of the reals, then of each batch of fakes
+        self.flipped = zeros(n, dtype=torch.bool) if config.label_flip else None
+        pixels = (1 + fakes, n, *config.size[::-1], config.judged_channels())
+        self.dropout_mask = zeros(pixels, dtype=torch.bool) if config.dropout else None
+        self.mix = zeros(n, 1, 1, 1, dtype=self.dtype)  # of real and fake, for the gradient penalty
+
+    def draw(self, rng: torch.Generator) -> None:
+        config = self.config
+        self.draw_latents(rng)
+        if config.flip:
+            self.mirror.bernoulli_(0.5, generator=rng)
+        if self.warps is not None:
+            draw_warps(self.warps, config.warp_share, rng)
+        if config.augment:
+            self.augment_draws.uniform_(generator=rng)
+        if self.flipped is not None:
+            self.flipped.bernoulli_(config.label_flip, generator=rng)
+        if self.dropout_mask is not None:
+            self.dropout_mask.bernoulli_(1 - config.dropout, generator=rng)
+        if config.penalty == "gp":
+            self.mix.uniform_(generator=rng)

@@ -15,7 +15,7 @@ SHIFT, CUTOUT = 1 / 8, 1 / 2  # of a side: the longest shift, and the hole
 
 
 def _colour(x: Tensor, u: Tensor, colours: int) -> Tensor:
-    """Saturation x 0 to 2, contrast x 0.5 to 1.5, brightness +-0.5: one affine map an image.
+    """Scales saturation by 0 to 2 and contrast by 0.5 to 1.5, and adds +-0.5 of brightness, in one map.
 
     Channels past the first `colours` stay: alpha, and a pair's input.
     """
@@ -37,7 +37,7 @@ def _inside(places: Tensor, low: float, high: float) -> Tensor:
 
 
 def _shift(x: Tensor, u: Tensor) -> Tensor:
-    """By whole pixels, filling with mid grey. A masked rotation, so that no two gradients are ever summed."""
+    """Shifts by whole pixels, filling with grey. As a masked rotation, it never sums two gradients."""
     n, h, w, c = x.shape
     down, across = (
         (u[:, i, None] * (2 * round(side * SHIFT) + 1)).long() - round(side * SHIFT)
@@ -51,7 +51,7 @@ def _shift(x: Tensor, u: Tensor) -> Tensor:
 
 
 def _cutout(x: Tensor, u: Tensor) -> Tensor:
-    """A grey rectangle, centred anywhere."""
+    """Paints a grey rectangle, centred anywhere."""
     rows, columns = (
         _inside((torch.arange(side, device=x.device) + 0.5) / side - u[:, i, None] + CUTOUT / 2, 0, CUTOUT)
         for i, side in ((5, x.shape[1]), (6, x.shape[2]))
@@ -82,7 +82,7 @@ def warp(
     shear: float = 0,
     edge: str = "reflection",
 ) -> Tensor:
-    """A random view of each image. Here `u` is [N, WARP_DRAWS] in [-1, 1), and `edge` is `grid_sample`'s.
+    """Returns a random view of each image. `u` is [N, WARP_DRAWS] in [-1, 1); `edge` is `grid_sample`'s.
 
     A shift alone moves whole pixels, and so blurs nothing.
     """

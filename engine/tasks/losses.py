@@ -21,7 +21,7 @@ class Loss(NamedTuple):
     paired: bool = False  # each score counts relative to its partner's in the other half of the batch
 
     def of_d(self, real: Tensor, fake: Tensor, flipped: Tensor | None = None) -> Tensor:
-        """`flipped` marks the real images that are called generated. An image may have several scores."""
+        """Returns D's loss. `flipped` marks the real images that are called generated."""
         flipped = flipped[:, None] if flipped is not None and real.dim() == 2 else flipped
         if flipped is not None and self.relative:  # the partner flips too, or D would gain by an offset
             real, fake = torch.where(flipped, fake, real), torch.where(flipped, real, fake)
@@ -33,7 +33,7 @@ class Loss(NamedTuple):
         return cost.mean() + self.as_fake(fake).mean()
 
     def of_g(self, fake: Tensor, real: Callable[[], Tensor]) -> Tensor:
-        """Only a paired loss calls for the real images' scores."""
+        """Returns G's loss. Only a paired loss calls for the real images' scores."""
         return self.fooled(fake - real() if self.paired else fake).mean()
 
 
@@ -59,7 +59,7 @@ LOSSES = {
 
 
 def energy(real: Tensor, fake: Tensor, labels: Tensor | None) -> Tensor:
-    """The energy distance between small copies of two batches, [N, H, W, C], within each class.
+    """Returns the energy distance between small copies of two batches, [N, H, W, C], within each class.
 
     A generated image is drawn to the real ones of its class, and pushed from the other generated ones. The
     two balance where the distributions agree. So it restores variety, whose lack D cannot see in any one
@@ -82,7 +82,7 @@ def energy(real: Tensor, fake: Tensor, labels: Tensor | None) -> Tensor:
 
 
 def penalty(kind: str, d: Callable[[Tensor], Tensor], real: Tensor, fake: Tensor, mix: Tensor) -> Tensor:
-    """R1: |grad D|^2 / 2 on real images. GP: (|grad D| - 1)^2 at `mix` of the way from fake to real."""
+    """Returns R1, |grad D|^2 / 2 on real images, or GP, (|grad D| - 1)^2 at `mix` from fake to real."""
     images = (real if kind == "r1" else fake.lerp(real, mix)).detach().requires_grad_()
     (slope,) = torch.autograd.grad(d(images).sum(), images, create_graph=True)
     slope = slope.to(torch.promote_types(slope.dtype, torch.float32))

@@ -1,11 +1,12 @@
-"""What every task has: two networks, their optimisers, and a step that keeps to the rules of capture."""
+"""What every task has: two networks, their optimisers, a step, and a model to score, ship and evaluate."""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,11 +14,17 @@ from ganforge.config.settings import Config
 from ganforge.data.loaders.batches import Batches, take
 from ganforge.kernels.blocks import BlockChain, ConvBlock, Kernels
 from ganforge.kernels.fusing import Fused
-from ganforge.nets.families import BUILT_IN, Nets
-from ganforge.runtime.optimizer import Optimizer
+from ganforge.nets.families import FAMILIES, Family
+from ganforge.runs.checkpoint import MODEL, Header
+from ganforge.runtime.optimizer import Optimizer, UpdateRule
 from ganforge.runtime.ranks import ALONE, Ranks
 
+if TYPE_CHECKING:
+    from ganforge.metrics.sets import Request
+    from ganforge.tasks.shipping import OnnxForm
+
 METRICS = ("loss_d", "loss_g", "d_real", "d_fake")
+LOSS_D, LOSS_G = 0, 1  # their places in it
 CALIBRATION_PIXELS = 2**20  # in each of the batches that give a finished network its BN statistics
 CALIBRATION_BATCHES = 2
 
@@ -30,43 +37,44 @@ class Variant(NamedTuple):
     aided: bool = False
 
 
-class Task(ABC):
-    """`counts` holds the number of training images in each of the model's classes.
+@dataclass(frozen=True)
+class TrainingData:
+    batches: Batches  # this rank's
+    counts: Sequence[int] = ()  # of the images in each of the model's classes; a classifier's labelled ones
+    examples: Tensor | None = None  # those labelled images: uint8 [N, H, W, C], by class
+    validation: Sequence[np.ndarray] = ()  # the pictures that a paired task is scored on
 
-    A classifier counts only its labelled images, and has them as `examples`: uint8 [N, H, W, C], by class.
-    `batches` are this rank's. Every rank draws the random numbers of the whole batch and uses its own part,
-    so that they all have one state, and their number changes neither the data nor the noise.
+
+class Task(ABC):
+    """A row of `config.tasks.TASKS` names its subclass, which fills in the abstract methods.
+
+    Every rank draws the random numbers of the whole batch and uses its own rows, so that they all have one
+    state, and their number changes neither the data nor the noise.
     """
 
     def __init__(
-        self, config: Config, batches: Batches, dtype: torch.dtype, kernels: Kernels,
-        counts: Sequence[int] = (), examples: Tensor | None = None, nets: Nets = BUILT_IN,
-        ranks: Ranks = ALONE,
+        self, config: Config, data: TrainingData, dtype: torch.dtype, kernels: Kernels,
+        family: Family | None = None, ranks: Ranks = ALONE,
     ) -> None:  # fmt: skip
-        self.config, self.batches, self.dtype, self.nets = config, batches, dtype, nets
-        self.counts, self.classes, self.examples = counts, len(counts), examples
-        self.ranks = ranks
-        self.device = device = batches.images.device
+        self.config, self.data, self.dtype, self.ranks = config, data, dtype, ranks
+        self.family = family or FAMILIES[config.network]
+        self.batches = data.batches
+        self.classes = len(data.counts)
+        self.device = device = data.batches.images.device
         with torch.random.fork_rng([]):  # drawn on the CPU, so that a seed starts alike on every device
             torch.default_generator.manual_seed(config.seed)
-            self.g = nets.generator(config, self.classes).to(device)
-            self.d = nets.discriminator(config, self.classes).to(device)
+            self.g = self.family.generator(config, self.classes).to(device)
+            self.d = self.family.discriminator(config, self.classes).to(device)
         for module in (*self.g.modules(), *self.d.modules()):
             if isinstance(module, BlockChain | ConvBlock | Fused):
                 module.kernels = kernels
-        betas = config.beta1, config.beta2 if config.optimizer == "adam" else None
-        triton, steps = kernels == "triton", config.ema_half_life_images / config.batch
-        of_g, of_d = steps * config.g_updates / config.d_updates, steps * (config.task == "classify")
-        optimizer = partial(Optimizer, cap=config.gradient_cap, joined=ranks.joined)
         self.optimizers = {
-            "g": optimizer(self.g, config.lr_g, betas, dtype, triton, of_g),
-            "d": optimizer(
-                self.d, config.lr_d, betas, dtype, triton, of_d, config.clip, muon_gain=config.muon
-            ),
+            name: Optimizer(net, self.update_rule(name), dtype, kernels == "triton", ranks.joined)
+            for name, net in (("g", self.g), ("d", self.d))
         }
         self.steps = torch.zeros(1, dtype=torch.int64, device=device)
         self.metrics = torch.zeros(len(METRICS), device=device)
-        self._first = batches.images[:0]
+        self._first = data.batches.images[:0]
         self.allocate()
 
     @abstractmethod
@@ -75,16 +83,41 @@ class Task(ABC):
 
     @abstractmethod
     def draw(self, rng: torch.Generator) -> None:
-        """The step's random numbers. Never compiled: Inductor would draw other ones."""
+        """Draws the step's random numbers. It is never compiled: Inductor would draw other ones."""
 
     @abstractmethod
     def step(self, penalise: bool = False, update_g: bool = True, aided: bool = False) -> None:
-        """Fixed shapes, no random numbers and no host reads: it runs eagerly, compiled or captured."""
+        """Trains on one batch, with fixed shapes, no random numbers and no host reads."""
 
-    def calibration(self, count: int) -> tuple[Tensor, ...]:
-        """G's arguments for `count` typical images, the same on every call."""
-        rng = torch.Generator().manual_seed(self.config.seed)
-        return (torch.randn(count, *self.g.noise_shape, generator=rng).to(self.device),)
+    @abstractmethod
+    def monitor(self, header: Header) -> Any:
+        """Returns what scores the model during training when called with it, and draws its `grid`."""
+
+    @staticmethod
+    @abstractmethod
+    def shipped(net: nn.Module, config: Config) -> nn.Module:
+        """Returns the trained network as users meet it, with uint8 pixels going in or out."""
+
+    @staticmethod
+    @abstractmethod
+    def onnx_form(header: Header, precision: str) -> "OnnxForm":
+        """Returns the inputs and outputs of that module's ONNX file, and the cases that it is checked on."""
+
+    @staticmethod
+    @abstractmethod
+    def evaluate(model: Any, request: "Request", /) -> Any:
+        """Returns what `eval` reports of a model: a dataclass with `lines()`."""
+
+    def update_rule(self, net: str) -> UpdateRule:
+        """Returns the rule of "g" or "d". D keeps an EMA only if it is the network that ships."""
+        config = self.config
+        betas = config.beta1, config.beta2 if config.optimizer == "adam" else None
+        half_life = config.ema_half_life_images / config.batch
+        if net == "g":
+            half_life = half_life * config.g_updates / config.d_updates
+            return UpdateRule(config.lr_g, *betas, half_life, gradient_cap=config.gradient_cap)
+        half_life = half_life if config.task_spec.ships == "d" else 0
+        return UpdateRule(config.lr_d, *betas, half_life, config.clip, config.gradient_cap, config.muon)
 
     def variant(self, step: int) -> Variant:
         config = self.config
@@ -100,41 +133,45 @@ class Task(ABC):
         )
 
     def rows(self) -> Tensor:
-        """Of `batches.images`, for this step."""
+        """Returns this step's rows of `batches.images`."""
         return self.batches.order[self.steps % len(self.batches.order)][0]
 
-    def first(self, count: int) -> Tensor:
-        """So many images, in training order. They are kept: taking them sets a streaming loader back."""
+    def first_images(self, count: int) -> Tensor:
+        """Returns images in training order. They are kept, since taking them sets a streaming loader back."""
         if len(self._first) < count:
             self._first = take(self.batches, 0, count)[0]
         return self._first[:count]
 
     def tensors(self) -> dict[str, Tensor]:
-        """Everything that `step` changes, by name, live."""
+        """Returns every live tensor that `step` changes, by name."""
         owned = {
             f"{net}.{name}": t for net, each in self.optimizers.items() for name, t in each.tensors().items()
         }
         return owned | {"steps": self.steps, "metrics": self.metrics}
 
-    def model(self) -> nn.Module:
-        """The network that users get."""
-        return self.generator()
+    def calibration(self, count: int) -> tuple[Tensor, ...]:
+        """Returns G's arguments for `count` typical images, the same on every call."""
+        rng = torch.Generator().manual_seed(self.config.seed)
+        return (torch.randn(count, *self.g.noise_shape, generator=rng).to(self.device),)
 
     def generator(self) -> nn.Module:
-        return self.finished("g", self.nets.generator, self.calibration)
+        return self.finished("g", self.calibration)
+
+    def model(self) -> nn.Module:
+        """Returns the network that users get."""
+        return self.generator()
+
+    def stored_networks(self, model: nn.Module) -> dict[str, nn.Module]:
+        """Returns the finished networks that a checkpoint holds, by prefix."""
+        return {MODEL: model}
 
     @torch.no_grad()
-    def finished(
-        self,
-        name: str,
-        build: Callable[[Config, int], nn.Module],
-        typical: Callable[[int], tuple[Tensor, ...]],
-    ) -> nn.Module:
-        """A network in fp32, to ship. Training's BN statistics describe other weights, so it gets its own."""
+    def finished(self, name: str, typical: Callable[[int], tuple[Tensor, ...]]) -> nn.Module:
+        """Returns a network in fp32, with BN statistics of its own: training's describe other weights."""
         with torch.random.fork_rng([]):  # on the meta device, initialising would import the compiler
-            net = build(self.config, self.classes).to(self.device)
+            net = self.family.builder(name)(self.config, self.classes).to(self.device)
         optimizer = self.optimizers[name]
-        weights = optimizer.row("average" if optimizer.half_life_steps else "master")
+        weights = optimizer.row("average" if optimizer.rule.ema_half_life_steps else "master")
         weights |= optimizer.net.named_buffers(remove_duplicate=False)
         for key, tensor in (*net.named_parameters(), *net.named_buffers()):
             tensor.copy_(weights[key])

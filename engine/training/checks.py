@@ -23,7 +23,7 @@ GRADIENT_TOLERANCE, TOLERANCE = 0.6, 0.05
 
 
 def cached_race(jobs: list[Pass], device: torch.device, forced: bool, seconds: float) -> dict[str, Verdict]:
-    """Verdicts are kept beside Triton's compiled kernels, for each device, version and set of passes."""
+    """Returns the race's verdicts, which are kept beside Triton's kernels for each device and version."""
     key = json.dumps([hardware(device), forced, seconds, *map(str, jobs)])
     path = Path(triton.knobs.cache.dir, f"ganforge-{hashlib.sha256(key.encode()).hexdigest()[:24]}.json")
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -34,7 +34,7 @@ def cached_race(jobs: list[Pass], device: torch.device, forced: bool, seconds: f
 
 
 def probe(task: Task, run: Callable[[], object]) -> dict[str, Tensor]:
-    """What one step from a fresh state computes. It spoils the state."""
+    """Returns what one step from a fresh state computes. It spoils the state."""
     task.optimizers["d"].scalars["lr"].zero_()  # or a large rate would amplify rounding into G's gradients
     for optimizer in task.optimizers.values():
         if "scale" in optimizer.scalars:

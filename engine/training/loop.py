@@ -1,15 +1,13 @@
-"""The training loop: run steps, and between them watch the losses, log and have the model reviewed."""
+"""The training loop: run steps, and between them watch the losses, log, score and save."""
 
 import math
 import shlex
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from ganforge.base import signals, terminal
 from ganforge.base.errors import UserError
@@ -29,14 +27,8 @@ REVIEW_GROWTH = 0.05  # of the run so far: a long run changes slowly, and would 
 
 
 class Loop:
-    def __init__(
-        self, run: Run, header: Header, stepper: Stepper, start_time: float, held: Sequence[np.ndarray] = ()
-    ) -> None:
-        """`zero` is the `time.monotonic()` at which the run would have begun, had it never stopped.
-
-        `held` are the pictures that a paired task is scored on.
-        """
-        self.held = held
+    def __init__(self, run: Run, header: Header, stepper: Stepper, start_time: float) -> None:
+        """`start_time` is the `time.monotonic()` at which the run would have begun, had it never stopped."""
         self.run, self.header, self.stepper, self.start_time = run, header, stepper, start_time
         self.metrics: dict[str, float] = {}
         self.row_due = self.page_due = 0.0
@@ -46,8 +38,8 @@ class Loop:
         return time.monotonic() - self.start_time
 
     def train(self) -> None:
-        """Train to the end of the budget or to a stop signal, and save."""
-        recorder = Recorder(self.run, self.stepper, self.header, self.now, self.held)
+        """Trains to the end of the budget or to a stop signal, and saves."""
+        recorder = Recorder(self.run, self.stepper, self.header, self.now)
         with signals.deferred() as stop, closing(recorder):
             try:
                 try:
@@ -63,7 +55,7 @@ class Loop:
                     raise UserError(f"training diverged: {fault}") from None
                 verb = "Stopped" if stop else "Finished"
                 recorder.page(self.header, verb)
-                self.stepper.ranks.all_gather(None)  # the others may go
+                self.stepper.ranks.barrier()  # the others may go
             except OSError as error:
                 raise UserError(f"training in {self.run.path} stopped: {error}. {self.run.kept()}") from None
             step, best = self.header.step, recorder.best
@@ -71,10 +63,11 @@ class Loop:
             say(f"Saved in {self.run.path}; see {self.run.report_file}")
             if stop:
                 size = self.stepper.ranks.size
-                flag = f" --gpus {size}" * (size > 1 and not torchrun_place())
+                flag = f" --gpus {size}" if size > 1 and not torchrun_place() else ""
                 say(f"Next: ganforge resume {shlex.quote(str(self.run.path))}{flag}")
 
     def loop(self, recorder: Recorder, stop: list[int], show: Callable[[float, str], None]) -> None:
+        """Runs bursts of steps. After each it logs, draws, scores and saves, as each of those falls due."""
         config = self.header.config
         every, grids = config.checkpoint_every_steps, config.grid_every_steps
         bursts: deque[tuple[int, float]] = deque(maxlen=20)  # the steps and seconds of the latest
@@ -112,9 +105,9 @@ class Loop:
                 self.page_due = self.now() + max(PAGE_SECONDS, (self.now() - began) / PAGE_SHARE)
 
     def advance(self, steps: int, stop: list[int]) -> float:
-        """Run `steps` steps, wait for them once, and return the seconds that they took."""
+        """Runs `steps` steps, waits for them once, and returns the seconds that they took."""
         began = time.perf_counter()
-        self.metrics = self.stepper.run(self.stepper.ranks.order(steps, stop))
+        self.metrics = self.stepper.run(self.stepper.ranks.agree_on_steps(steps, stop))
         seconds = time.perf_counter() - began
         self.header = replace(self.header, step=self.stepper.steps, seconds=self.now())
         if not all(map(math.isfinite, self.metrics.values())):
@@ -125,10 +118,11 @@ class Loop:
     def dismiss(self, stop: list[int]) -> dict[str, Any]:
         """Tells the other ranks that no step follows. Returns what that adds to the last row."""
         ranks = self.stepper.ranks
-        ranks.order(0, stop)
+        ranks.agree_on_steps(0, stop)
         return {"weight_hashes": self.stepper.weight_hashes()} if ranks.joined else {}
 
     def status(self, pace: float) -> tuple[float, str]:
+        """Returns the share of the budget that is spent, and the progress bar's text."""
         header, metrics = self.header, self.metrics
         steps_left, seconds_left = header.left()
         spent, left = (header.seconds, seconds_left or 0) if steps_left is None else (header.step, steps_left)

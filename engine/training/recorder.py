@@ -4,27 +4,23 @@ None of it changes training state.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 from torch import nn
 
-from ganforge.base.pixels import png, sheet
+from ganforge.base.pixels import png
 from ganforge.base.terminal import say
 from ganforge.metrics import ranking
-from ganforge.metrics.class_monitor import ClassMonitor
-from ganforge.metrics.monitor import MOST, PIXELS, Monitor
-from ganforge.metrics.pair_monitor import PairMonitor
-from ganforge.models.generator import GRID_PIXELS, Model
-from ganforge.runs.checkpoint import GENERATOR, MODEL, Header
+from ganforge.models.generator import GRID_PIXELS
+from ganforge.models.info import AnyModel
+from ganforge.runs.checkpoint import MODEL, Header
 from ganforge.runs.folder import Run
 from ganforge.runs.report import page
 from ganforge.runs.report.board import Board
-from ganforge.tasks.classify import Classify
-from ganforge.tasks.shipping import Trained, as_model, restore
+from ganforge.tasks.shipping import as_model
 from ganforge.training.stepper import Stepper, copied
 
 GRID_GROWTH = 1.03  # of the step, from one grid to the next, or a long run would fill the disk with them
@@ -35,16 +31,9 @@ class Diverged(Exception):
 
 
 class Recorder:
-    def __init__(
-        self,
-        run: Run,
-        stepper: Stepper,
-        header: Header,
-        now: Callable[[], float],
-        held: Sequence[np.ndarray] = (),
-    ) -> None:
-        self.held, self.mean = held, header.mean
-        self.run, self.stepper, self.now, self.count = run, stepper, now, header.count
+    def __init__(self, run: Run, stepper: Stepper, header: Header, now: Callable[[], float]) -> None:
+        self.run, self.stepper, self.now = run, stepper, now
+        self._first_header = header
         self.best = run.step_of("best") if run.saved() else 0
         # Without the best's file, the next checkpoint takes its place.
         self.has_best = bool(run.saved()) and run.load(self.best, None)[0].best
@@ -57,26 +46,19 @@ class Recorder:
 
     @cached_property
     def monitor(self) -> Any:
-        """The one that takes this task's kind of model."""
-        stepper, config = self.stepper, self.stepper.config
-        if self.held:
-            return PairMonitor(np.stack(self.held), config.channels, self.mean, stepper.device)
-        if isinstance(task := stepper.task, Classify):
-            pile = task.first(min(self.count, MOST, max(64, PIXELS // math.prod(config.size))))
-            return ClassMonitor(task.examples, task.known, pile)
-        count = None if config.fit == "patch" else self.count
-        return Monitor(stepper.batches, count, list(stepper.counts), config.flip)
+        return self.stepper.task.monitor(self._first_header)
 
     def begin(self, header: Header) -> None:
-        """The checkpoint comes first, so that a killed run's folder either resumes or counts as empty."""
+        """Saves a checkpoint first, so that a killed run's folder resumes or counts as empty."""
         began = self.now()
         if not self.run.saved():
             net = self.stepper.model()
             self._save(header, net, best=True)
             self.draw(header, as_model(net, header, self.stepper.device))
         elif self.best and self.has_best and self.lowest is None:  # it has no score on this data yet
-            best = restore(self.run, self.best, self.stepper.own.generator if self.stepper.own else False)
-            self.lowest = self.monitor(as_model(*best, self.stepper.device)).distance
+            net = self.stepper.model()
+            net.load_state_dict(self.run.load(self.best, MODEL)[1])
+            self.lowest = self.monitor(as_model(net, header, self.stepper.device)).distance
         self.cost = self.now() - began
         self.run.write_config(header.config)
         self.board = Board(self.run.path / "tensorboard", header.step) if header.config.tensorboard else None
@@ -94,7 +76,7 @@ class Recorder:
             self.board.log(row | values)
 
     def review(self, header: Header, values: dict[str, Any], save: bool, last: bool = False) -> None:
-        """Score and draw the model. It is saved if asked, or if it is the best and checkpoints go by time."""
+        """Scores and draws the model, and saves it if asked or, when checkpoints go by time, if best."""
         monitor, began = self.monitor, self.now()
         model = as_model(net := self.stepper.model(), header, self.stepper.device)
         score = monitor(model)
@@ -112,9 +94,8 @@ class Recorder:
         self.cost = self.now() - began
 
     def _save(self, header: Header, net: nn.Module, best: bool, interim: bool = False) -> None:
-        nets, tensors = {MODEL: net}, self.stepper.state()
-        nets |= {GENERATOR: self.stepper.task.generator()} if header.config.task == "classify" else {}
-        for prefix, each in nets.items():
+        tensors = self.stepper.state()
+        for prefix, each in self.stepper.task.stored_networks(net).items():
             tensors |= {prefix + name: copied(value) for name, value in each.state_dict().items()}
         if not all(value.isfinite().all() for value in tensors.values()):
             raise Diverged("weights")
@@ -126,12 +107,12 @@ class Recorder:
         newest = scheduled[-header.config.keep_checkpoints :]
         self.run.remove(saved.keys() - {self.best, *header.kept, *newest})
 
-    def draw(self, header: Header, model: Trained | None = None) -> None:
-        """The first images of seed 0, or what the monitor shows of a model that takes images."""
+    def draw(self, header: Header, model: AnyModel | None = None) -> None:
+        """Writes the grid that the task's monitor shows of the model."""
         model = model or as_model(self.stepper.model(), header, self.stepper.device)
         count = header.config.grid or min(8, max(2, 1024 // max(model.size))) ** 2
         count = min(count, max(1, GRID_PIXELS // math.prod(model.size)))
-        grid = sheet(model.sample(count)) if isinstance(model, Model) else self.monitor.grid(model, count)
+        grid = self.monitor.grid(model, count)
         self.run.write_grid(model.step, png(grid))
         self.drawn = model.step
         if self.board:

@@ -15,7 +15,7 @@ from ganforge.base.pixels import as_array
 from ganforge.base.terminal import say
 from ganforge.config import recipe as recipe_files
 from ganforge.config import rules
-from ganforge.config.settings import FILES, PLAN, RESUMABLE, Config
+from ganforge.config.settings import FILES, PLAN, RESOLVED, RESUMABLE, Config, Settings
 from ganforge.runs.checkpoint import Header
 from ganforge.runs.folder import Run
 from ganforge.training.transfer import Parent
@@ -28,14 +28,13 @@ if TYPE_CHECKING:
     from ganforge.data.sources import Data
     from ganforge.runtime.ranks import Ranks
 
-DEFAULT_RECIPE = "dcgan"
-RESOLVED = ("size", "channels", "input_channels", "background", "input_half")  # by opening the data
+FROM_DATA = ("size", "channels", "input_channels", "background", "input_half")  # a `Dataset` decides these
 LEAST_SHARED = 0.1  # of a run's images; data with fewer of them is other data
 PRETRAINED = {"aid": "d.buffer.aid.", "encoder": "{net}.buffer.encoder."}  # setting: its place in the state
 
 
 def train(
-    data: Any, out: str | Path | None = None, *, recipe: str | Path = DEFAULT_RECIPE,
+    data: Any, out: str | Path | None = None, *, recipe: str | Path = recipe_files.DEFAULT,
     from_run: str | Path | None = None, device: str | None = None, gpus: int | None = None,
     generator: "nn.Module | None" = None, discriminator: "nn.Module | None" = None, **settings: Any,
 ) -> Path:  # fmt: skip
@@ -46,42 +45,36 @@ def train(
     A `generator` and a `discriminator` of your own replace the recipe's, and end with the trained weights.
     """
     start_time = time.monotonic()
-    configs = {
-        kind: config.updated(_located({key: getattr(config, key) for key in FILES})).updated(
-            _located(settings)
-        )
-        for kind, config in recipe_files.read(recipe).items()
-    }
-    for each in configs.values():
-        rules.check(each)
-    from ganforge.training import rank as jobs
+    by_device = {kind: _asked(each, settings) for kind, each in recipe_files.read(recipe).items()}
+    from ganforge.nets.own import family_for  # torch loads only once the settings are known to be sound
+    from ganforge.training import rank
 
     with _ranks(gpus, device, generator) as ranks:
         if ranks.rank:
-            return jobs.follow(ranks, readable(data), generator, discriminator)
+            return rank.follow(ranks, readable(data), generator, discriminator)
         source, parent = source_of(data), Parent(from_run) if from_run else None
         run = Run(out or unused(Path("runs"), f"{Path(source or 'arrays').stem}-{Path(recipe).stem}"))
         with run.created():
-            config = configs[kind := device_of(device).type]
+            asked = by_device[kind := device_of(device).type]
             if recipe in recipe_files.built_in():  # its batches are those of one device
-                unset = (key for key in config.batch_keys() if settings.get(key) is None)
-                config = config.updated({key: ranks.size * getattr(config, key) for key in unset})
+                unset = (key for key in asked.batch_keys() if settings.get(key) is None)
+                asked = asked.updated({key: ranks.size * getattr(asked, key) for key in unset})
             if parent:
-                rules.check(config := parent.networks(config, settings))
+                rules.check(asked := parent.networks(asked, settings))
                 step = parent.header.step
                 say(f"Starting from the networks and weights of {parent.run.path}, step {step:,}")
-            own = jobs.own_networks(generator, discriminator, config, settings, new=not parent)
-            config = own.config if own else config
-            config, given = (config, {}) if parent else _pretrained(config, settings)
-            for line in rules.idle(config, settings):
+            family, asked = family_for(asked, generator, discriminator, settings, new=not parent)
+            asked, pretrained = (asked, {}) if parent else _pretrained(asked, settings)
+            for line in rules.idle(asked, settings):
                 say(line)
-            with jobs.led(job := jobs.Job(run.path, readable(data), config, kind, given), ranks) as dataset:
-                header = _first_header(config, str(recipe), source, dataset, device == "cpu", ranks.size)
-                stepper, header = jobs.stepper_for(job, header, dataset, ranks, own, start_time)
+            job = rank.Job(run.path, readable(data), asked, kind, pretrained)
+            with rank.announced(job, ranks) as dataset:
+                header = _first_header(asked, str(recipe), source, dataset, device == "cpu", ranks.size)
+                stepper, header = rank.prepare(job, header, dataset, ranks, family, start_time)
                 if parent:
                     stepper.check(parent.state)
                     stepper.load(parent.weights(stepper.state(), header.classes))
-                jobs.lead(run, header, stepper, dataset, start_time)
+                rank.lead(run, header, stepper, start_time)
     return run.path
 
 
@@ -94,13 +87,14 @@ def resume(
     Arrays of images and networks of your own are not stored, so give them again.
     """
     began, folder = time.monotonic(), Run(run)
-    from ganforge.training import rank as jobs
+    from ganforge.nets.own import family_for
+    from ganforge.training import rank
 
     if not device and folder.saved() and folder.load("last", None)[0].cpu_only:
         device = "cpu"
     with _ranks(gpus, device, generator) as ranks:
         if ranks.rank:
-            return jobs.follow(ranks, None if data is None else readable(data), generator, discriminator)
+            return rank.follow(ranks, None if data is None else readable(data), generator, discriminator)
         folder.step_of("last")  # a lock file is left only in what is known to be a run
         with folder.locked():
             header, state = folder.load()
@@ -114,22 +108,22 @@ def resume(
                 say(f"The number of ranks was {header.ranks}, and is now {ranks.size}; the batch stays")
                 config = config.for_ranks(header.ranks, ranks.size)
                 header = replace(header, config=config, ranks=ranks.size, plan=None, lowest=None)
-            own = jobs.own_networks(
-                generator, discriminator, config, dict.fromkeys(RESOLVED, True), new=False
+            family, _ = family_for(
+                config, generator, discriminator, dict.fromkeys(FROM_DATA, True), new=False
             )
             source = header.data if data is None else source_of(data)
             header = replace(header, cpu_only=device == "cpu", data=source)
             data = _stored_source(header) if data is None else readable(data)
-            with jobs.led(
-                job := jobs.Job(folder.path, data, config, device_of(device).type, held=header.held), ranks
-            ) as dataset:
-                header, start_time = _on_data(folder, header, dataset), began - header.seconds
-                stepper, header = jobs.stepper_for(job, header, dataset, ranks, own, start_time)
+            job = rank.Job(folder.path, data, config, device_of(device).type, held=header.held)
+            with rank.announced(job, ranks) as dataset:
+                header = _on_data(folder, header, dataset)
+                start_time = began - header.seconds
+                stepper, header = rank.prepare(job, header, dataset, ranks, family, start_time)
                 stepper.check(state)
                 stepper.load(state)
                 state.clear()  # it would otherwise stay in memory for the whole run
                 folder.rewind(header.step)
-                jobs.lead(folder, header, stepper, dataset, start_time)
+                rank.lead(folder, header, stepper, start_time)
     return folder.path
 
 
@@ -141,45 +135,51 @@ def _ranks(gpus: int | None, device: str | None, generator: object) -> Iterator[
         raise UserError(
             "gpus= cannot hand your own networks to other processes; run the script with torchrun"
         )
-    with ranks_for(gpus, device) as ranks:
+    with ranks_for(gpus, device, "ganforge.training.follower") as ranks:
         yield ranks
 
 
+def _asked(recipe: Settings, given: dict[str, Any]) -> Settings:
+    """Returns a recipe's settings with the user's on top, once they are known to go together."""
+    asked = recipe.updated(_located({key: getattr(recipe, key) for key in FILES})).updated(_located(given))
+    rules.check(asked)
+    return asked
+
+
 def _first_header(
-    config: Config, recipe: str, source: str | None, dataset: "Dataset", cpu_only: bool, ranks: int
+    asked: Settings, recipe: str, source: str | None, dataset: "Dataset", cpu_only: bool, ranks: int
 ) -> Header:
-    config = replace(config, **{key: getattr(dataset, key) for key in RESOLVED})
-    if config.conditional == "auto":
-        config = replace(config, conditional=bool(dataset.classes))
-    header = Header(config, recipe, source, dataset.fingerprint, dataset.count, cpu_only, ranks=ranks)
-    header = replace(header, sample=dataset.sample())
-    return replace(header, classes=_classes(config, dataset), mean=dataset.mean() if config.paired else ())
+    conditional = bool(dataset.classes) if asked.conditional == "auto" else asked.conditional
+    config = asked.resolved(conditional=conditional, **{key: getattr(dataset, key) for key in FROM_DATA})
+    return Header(
+        config, recipe, source, dataset.fingerprint, dataset.count, cpu_only, ranks=ranks,
+        sample=dataset.sample(), classes=_classes(config, dataset),
+        mean=dataset.mean() if config.paired else (),
+    )  # fmt: skip
 
 
 def _with_settings(run: Run, header: Header, settings: dict[str, Any]) -> Header:
-    """Those of its `config.toml`, and then these. A key that the file lacks keeps the run's own value."""
+    """Returns the header with the settings of its `config.toml`, and then these. Missing keys stay."""
     config = header.config
     if run.config_file.exists():
-        stored, keys = (
-            recipe_files.read(run.config_file)["cpu"],
-            tomllib.loads(recipe_files.text_of(run.config_file)),
-        )
-        given = {key: getattr(stored, key) for key in (*keys, *keys.get("cpu", ())) if hasattr(stored, key)}
+        edited = recipe_files.read(run.config_file)["cpu"]
+        keys = tomllib.loads(recipe_files.text_of(run.config_file))
+        given = {key: getattr(edited, key) for key in (*keys, *keys.get("cpu", ())) if hasattr(edited, key)}
         config = config.updated({k: v for k, v in given.items() if k not in RESOLVED or v != "auto"})
     config = config.updated(_located(settings))
     if settings.get("minutes") is not None:
         config = replace(config, minutes=(config.minutes or 0) + header.seconds / 60)
-    changes = config.changes(header.config)
-    for key in changes.keys() - RESUMABLE:
+    changed = {key for key, value in vars(config).items() if value != getattr(header.config, key)}
+    for key in sorted(changed.difference(RESUMABLE)):
         raise UserError(
             f"{key} cannot change under resume, by --set or in config.toml: this run has "
             f"{key} = {getattr(header.config, key)}. Put that back, or train a new run"
         )
-    return replace(header, config=config, plan=None if changes.keys() & PLAN else header.plan)
+    return replace(header, config=config, plan=None if changed.intersection(PLAN) else header.plan)
 
 
 def _on_data(run: Run, header: Header, dataset: "Dataset") -> Header:
-    """The header for the data as it is now. The models of the earlier data are never lost."""
+    """Returns the header for the data as it is now. The models of the earlier data are never lost."""
     changed = dataset.fingerprint != header.fingerprint
     if changed and header.sample and dataset.share_of(header.sample) < LEAST_SHARED:
         raise UserError(
@@ -205,7 +205,7 @@ def readable(data: Any) -> "Data":
 
 
 def source_of(data: Any) -> str | None:
-    """How to find `data` again from any working folder."""
+    """Returns how to find `data` again from any working folder."""
     if not isinstance(data, str | os.PathLike):
         return None
     path = os.path.expanduser(data)  # a run may be called demo
@@ -213,7 +213,7 @@ def source_of(data: Any) -> str | None:
 
 
 def _located(settings: dict[str, Any]) -> dict[str, Any]:
-    """With paths that hold from any working folder."""
+    """Returns the settings with paths that hold from any working folder."""
     given = (key for key in FILES if settings.get(key) is not None and len(str(settings[key])))
     return settings | {key: source_of(settings[key]) or settings[key] for key in given}
 
@@ -231,26 +231,25 @@ def device_of(name: str | None) -> "torch.device":
     return choose_device(name)
 
 
-def _pretrained(config: Config, asked: dict[str, Any]) -> "tuple[Config, dict[str, torch.Tensor]]":
-    """The pretrained part of a new run's state. A recipe trains without one that cannot be downloaded."""
+def _pretrained(settings: Settings, given: dict[str, Any]) -> "tuple[Settings, dict[str, torch.Tensor]]":
+    """Returns the pretrained part of a new run's state. A recipe does without what it cannot download."""
     from ganforge.nets.pretrained import pretrained
 
-    given: dict[str, torch.Tensor] = {}
-    net = "d" if config.task == "classify" else "g"
+    state: dict[str, torch.Tensor] = {}
     for key, place in PRETRAINED.items():
-        if (name := getattr(config, key)) != "none":
-            try:
-                given |= {
-                    place.format(net=net) + part: value for part, value in pretrained(key, name).items()
-                }
-            except UserError as error:
-                if key in asked or name != "resnet18":
-                    raise
-                say(f"Warning: training with {key}=none, which learns less from few images: {error}")
-                config = config.updated({key: "none"})
-    if config.aid != "none":
-        say(f"After {config.aid_after_images:,} images, D will also judge the features of {config.aid}")
-    return config, given
+        if (name := getattr(settings, key)) == "none":
+            continue
+        try:
+            prefix = place.format(net=settings.task_spec.ships)
+            state |= {prefix + part: value for part, value in pretrained(key, name).items()}
+        except UserError as error:
+            if key in given or name != "resnet18":
+                raise
+            say(f"Warning: training with {key}=none, which learns less from few images: {error}")
+            settings = settings.updated({key: "none"})
+    if settings.aid != "none":
+        say(f"After {settings.aid_after_images:,} images, D will also judge the features of {settings.aid}")
+    return settings, state
 
 
 def _classes(config: Config, dataset: "Dataset") -> tuple[str, ...]:
@@ -260,4 +259,4 @@ def _classes(config: Config, dataset: "Dataset") -> tuple[str, ...]:
             f"{loose:,} of {dataset.count:,} are in none. Move them, or leave them out with "
             "--set exclude=PATTERN, or train a new run with --set conditional=false"
         )
-    return dataset.classes if config.conditional or config.task == "classify" else ()
+    return dataset.classes if config.conditional or config.reads == "labelled" else ()

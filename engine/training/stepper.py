@@ -1,9 +1,9 @@
-"""A task made ready to run: planned, raced, compiled, captured and checked."""
+"""A task's step made ready to run: planned, raced, compiled, captured and checked."""
 
 import contextlib
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -12,58 +12,51 @@ from torch import Tensor, nn
 
 from ganforge.base.errors import UserError, first_line
 from ganforge.config.settings import Config
-from ganforge.data.loaders.batches import Batches
 from ganforge.kernels import passes
 from ganforge.kernels.blocks import Kernels
 from ganforge.kernels.launch import compile_in_parallel
 from ganforge.kernels.race import passes_of
 from ganforge.kernels.replay import CaptureError, capture
-from ganforge.nets.families import BUILT_IN
-from ganforge.nets.own import Own, check_fit
+from ganforge.nets.families import FAMILIES, Family
 from ganforge.runtime.compiling import compile_step
 from ganforge.runtime.host import keep_freed_memory, out_of_memory, seeded
 from ganforge.runtime.plan import DTYPES, Plan, choose_plan, common, hardware
 from ganforge.runtime.ranks import ALONE, Ranks
-from ganforge.tasks.classify import Classify
-from ganforge.tasks.generate import Generate
-from ganforge.tasks.task import METRICS, Task, Variant
-from ganforge.tasks.translate import Translate
+from ganforge.tasks.task import METRICS, Task, TrainingData, Variant
 from ganforge.training.checks import cached_race, probe, verify
 
 RACE_SECONDS = 15.0  # for compiling tiles; only those that are ready by then take part
-TASKS: dict[str, Callable[..., Task]] = {
-    "classify": Classify,
-    "generate": Generate,
-    "colorize": Translate,
-    "translate": Translate,
-}
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where training starts from. The budget that is left decides whether compiling pays."""
+
+    steps_left: int | None = None
+    seconds_left: float | None = None
+    plan: Plan | None = None  # of the run that is being resumed
+    pretrained: Mapping[str, Tensor] = field(default_factory=dict)  # that part of a new run's state
 
 
 def copied(tensor: Tensor) -> Tensor:
-    """As a checkpoint takes it."""
+    """Returns a copy of the kind that a checkpoint takes."""
     return tensor.to("cpu", copy=True).contiguous()
 
 
 class Stepper:
-    """`stored` is the plan of the run being resumed. The budget left decides whether compiling pays.
-
-    `counts` and `examples` are as in `Task`. `given` is the pretrained part of a new run's state.
-    """
-
     def __init__(
-        self, config: Config, batches: Batches, counts: Sequence[int] = (), *, stored: Plan | None = None,
-        steps_left: int | None = None, seconds_left: float | None = None, say: Callable[[str], None],
-        given: dict[str, Tensor] | None = None, examples: Tensor | None = None, own: Own | None = None,
-        ranks: Ranks = ALONE,
+        self, config: Config, data: TrainingData, start: Start | None = None, *, family: Family | None = None,
+        ranks: Ranks = ALONE, say: Callable[[str], None] = lambda _: None,
     ) -> None:  # fmt: skip
-        self.counts, self.own, self._given, self._examples = counts, own, given or {}, examples
-        self.config, self.batches, self.device, self.steps = config, batches, batches.images.device, 0
-        reuse = stored is not None and stored.hardware == hardware(self.device)
-        self.ranks, situation = ranks, (self.device, steps_left, seconds_left, ranks.local_size)
-        self.plan = stored if stored and reuse else choose_plan(config, *situation)
-        if own:
-            own.check_classes(len(counts))
-            self.plan = self._allowed_by(own)
+        self.config, self.data, self.ranks = config, data, ranks
+        self.family = family or FAMILIES[config.network]
+        self.batches = data.batches
+        self.device = data.batches.images.device
+        self.steps = 0
+        start = start or Start()
+        self._pretrained = start.pretrained
+        self.family.check_classes(len(data.counts))
+        self.plan = self._first_plan(start)
         torch.set_num_threads(self.plan.threads)
         if self.device.type == "cpu":
             keep_freed_memory()
@@ -79,10 +72,10 @@ class Stepper:
         tried, self.plan = self.plan, common(ranks.all_gather(self.plan), self.plan)
         if replace(tried, notes=(), failures=()) != replace(self.plan, notes=(), failures=()):
             self._prepare(say)
-        self._given = {}
+        self._pretrained = {}
 
     @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
+    def distributed(self) -> Iterator[None]:
         """Inside, every rank starts from rank 0's state, and each step averages their gradients."""
         if not self.ranks.joined:
             yield
@@ -91,25 +84,25 @@ class Stepper:
         with self.ranks.watched(), self.ranks.linked(self.device):
             try:
                 if self.plan.graph:
-                    self._capture_together(start)
+                    self._capture_all_reduce(start)
                 start.clear()
                 yield
             finally:
                 self._runs.clear()  # NCCL cannot shut down while a graph holds its calls
 
-    def _capture_together(self, start: dict[str, Tensor]) -> None:
-        """The graphs were tried out alone. Now they are recorded with the all-reduce, and checked again."""
+    def _capture_all_reduce(self, start: dict[str, Tensor]) -> None:
+        """Records the graphs again with the all-reduce in them, and checks them again."""
         self._runs.clear()
         torch.cuda.empty_cache()  # a capture cannot take back the old graphs' memory
         self.batches.prepare(self.steps)
         pool = torch.cuda.graph_pool_handle()
         try:
-            with self._backend(), self._own_randomness():
+            with self._backend(), self._layer_seed():
                 for variant, run in self._recorded.items():
                     self._runs[variant], found = capture(run, 1, self.rng, pool).replay, []
                     for each in (self._runs[variant], run):
                         self.load(start)
-                        with self._own_randomness():
+                        with self._layer_seed():
                             found.append(probe(self.task, each))
                     verify(*found)
         except RuntimeError as fault:
@@ -120,11 +113,16 @@ class Stepper:
             ) from fault
         self.load(start)
 
-    def _allowed_by(self, own: Own) -> Plan:
-        plan, notes = self.plan, own.notes
-        if own.uncapturable and (plan.compile or plan.graph):
+    def _first_plan(self, start: Start) -> Plan:
+        """Returns the stored plan if it suits this hardware or else a new one, less what the family bars."""
+        plan, notes = start.plan, self.family.notes
+        if plan is None or plan.hardware != hardware(self.device):
+            plan = choose_plan(
+                self.config, self.device, start.steps_left, start.seconds_left, self.ranks.local_size
+            )
+        if self.family.uncapturable and (plan.compile or plan.graph):
             plan = replace(plan, compile=False, graph=False)
-            notes = [*notes, f"run eagerly: {own.uncapturable}"]
+            notes += (f"run eagerly: {self.family.uncapturable}",)
         return replace(plan, notes=tuple(dict.fromkeys([*plan.notes, *notes])))
 
     def _prepare(self, say: Callable[[str], None]) -> None:
@@ -132,7 +130,7 @@ class Stepper:
         self.rng.manual_seed(self.config.seed + 1)  # the weights took `seed`
         task = self.task = self._task(plan.kernels)
         steps = {variant: partial(task.step, *variant) for variant in task.variants()}
-        self._runs = {variant: self._drawing(task, step) for variant, step in steps.items()}
+        self._runs = {variant: self._with_draws(task, step) for variant, step in steps.items()}
         self._recorded: dict[Variant, Callable[[], None]] = {}  # a graph's compiled kernels must live on
         if not (cuda or plan.compile):
             return
@@ -152,25 +150,24 @@ class Stepper:
             with self._backend():
                 for variant, step in steps.items():
                     self.load(start)
-                    run = self._drawing(task, compile_step(step) if plan.compile else step)
+                    run = self._with_draws(task, compile_step(step) if plan.compile else step)
                     self._recorded[variant] = run
                     self._runs[variant] = capture(run, 1, self.rng, pool).replay if plan.graph else run
                     self.load(start)
-                    with self._own_randomness():
+                    with self._layer_seed():
                         verify(probe(task, self._runs[variant]), truths[variant])
         finally:
             self.load(start)  # warming up has trained the model
 
     def _task(self, kernels: Kernels) -> Task:
-        kind, dtype = TASKS[self.config.task], DTYPES[self.plan.precision]
-        nets = self.own.nets if self.own else BUILT_IN
-        task = kind(self.config, self.batches, dtype, kernels, self.counts, self._examples, nets, self.ranks)
+        dtype = DTYPES[self.plan.precision]
+        task = self.config.task_spec.load()(self.config, self.data, dtype, kernels, self.family, self.ranks)
         for name, tensor in task.tensors().items():
-            if name in self._given:
-                tensor.copy_(self._given[name])
+            if name in self._pretrained:
+                tensor.copy_(self._pretrained[name])
         return task
 
-    def _drawing(self, task: Task, step: Callable[[], None]) -> Callable[[], None]:
+    def _with_draws(self, task: Task, step: Callable[[], None]) -> Callable[[], None]:
         rng = self.rng
 
         def run() -> None:
@@ -180,13 +177,13 @@ class Stepper:
         return run
 
     def _plain_step(self, variant: Variant) -> dict[str, Tensor]:
-        """Taken first, so that its memory is free again before the real step needs any."""
+        """Returns what plain PyTorch computes. It runs first, and frees its memory for the real step."""
         plain = self._task("torch")
         self.rng.manual_seed(self.config.seed + 1)
         # cuDNN caches its choices by `deterministic` but not by `benchmark`: keep these untimed ones apart.
         untimed = torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True)
-        with self._backend(), untimed, self._own_randomness():
-            return probe(plain, self._drawing(plain, partial(plain.step, *variant)))
+        with self._backend(), untimed, self._layer_seed():
+            return probe(plain, self._with_draws(plain, partial(plain.step, *variant)))
 
     def _run_variants(self) -> None:
         for run in self._runs.values():
@@ -206,7 +203,7 @@ class Stepper:
         self.plan = replace(self.plan, verdicts=verdicts, failures=(*self.plan.failures, *faults))
 
     def _retreat(self, fault: Exception) -> Plan:
-        """The plan without its most elaborate part. A part that was asked for by name is never dropped."""
+        """Returns the plan without its most elaborate part. One that was asked for by name stays."""
         plan, why = self.plan, first_line(fault)
 
         def without(part: str, **changes: Any) -> Plan:
@@ -214,7 +211,7 @@ class Stepper:
 
         if plan.compile and self.config.compile == "auto":
             return without("compiling", compile=False)
-        if self.own and isinstance(fault, CaptureError):  # their layers are the likelier cause
+        if self.family.foreign and isinstance(fault, CaptureError):  # their layers are the likelier cause
             return without("a CUDA graph", graph=False)
         if plan.kernels == "triton" and self.config.kernels == "auto":
             return without("Triton", kernels="torch", verdicts={})
@@ -228,7 +225,7 @@ class Stepper:
 
     @contextlib.contextmanager
     def _backend(self) -> Iterator[None]:
-        """The plan's choices, for as long as kernels are being launched or recorded."""
+        """Applies the plan's choices, for as long as kernels are being launched or recorded."""
         exact, verdicts = self.config.deterministic, self.plan.verdicts
         with (
             torch.backends.cudnn.flags(
@@ -240,23 +237,21 @@ class Stepper:
         ):
             yield
 
-    def _own_randomness(self) -> contextlib.AbstractContextManager[object]:
-        """A user's layers draw from PyTorch's generator. Seeded by the step, they too resume exactly."""
-        return (
-            seeded(self.device, hash((self.config.seed, self.steps, self.ranks.rank)))
-            if self.own
-            else contextlib.nullcontext()
-        )
+    def _layer_seed(self) -> contextlib.AbstractContextManager[object]:
+        """Seeds PyTorch's own generator by the step, so that a user's random layers too resume exactly."""
+        if not self.family.foreign:
+            return contextlib.nullcontext()
+        return seeded(self.device, hash((self.config.seed, self.steps, self.ranks.rank)))
 
     def step(self) -> None:
-        """On CUDA this only queues the work."""
+        """Takes one step. On CUDA this only queues the work."""
         self.batches.prepare(self.steps)
-        with contextlib.nullcontext() if self.plan.graph else self._backend(), self._own_randomness():
+        with contextlib.nullcontext() if self.plan.graph else self._backend(), self._layer_seed():
             self._runs[self.task.variant(self.steps)]()
         self.steps += 1
 
     def metrics(self) -> dict[str, float]:
-        """Of the latest step, which this waits for: means over the ranks."""
+        """Waits for the latest step, and returns its metrics as means over the ranks."""
         return dict(zip(METRICS, self.ranks.mean(self.task.metrics).tolist(), strict=True))
 
     def run(self, steps: int) -> dict[str, float]:
@@ -265,29 +260,24 @@ class Stepper:
         return self.metrics()
 
     def weight_hashes(self) -> list[str]:
-        """Each rank's, of both networks."""
+        """Returns each rank's hash of both networks."""
         weights = b"".join(each.flat[0].cpu().numpy().tobytes() for each in self.task.optimizers.values())
         return self.ranks.all_gather(hashlib.sha256(weights).hexdigest()[:16])
 
     def state(self) -> dict[str, Tensor]:
-        """A copy of all training state, on the CPU."""
+        """Returns a copy of all training state, on the CPU."""
         live = self.task.tensors() | {f"rng.{self.device.type}": self.rng.get_state()}
         return {name: copied(t) for name, t in live.items()}
 
     def check(self, state: dict[str, Tensor]) -> None:
-        """That a checkpoint is of the user's own networks, as they are now."""
-        if self.own:
-            held = ("g.master.", "d.master.", "g.buffer.", "d.buffer.")
-            both = self.task.tensors(), state
-            check_fit(*({n: t for n, t in each.items() if n.startswith(held)} for each in both))
+        """Raises if a checkpoint is of other networks than these."""
+        self.family.check_state(self.task.tensors(), state)
 
     def hand_back(self) -> None:
-        """The user's own modules take the latest weights."""
-        if self.own:
-            self.own.receive(self.model().state_dict(), self.task.d.state_dict())
+        self.family.hand_back(lambda: (self.model(), self.task.d))
 
     def load(self, state: dict[str, Tensor]) -> None:
-        """Copies in place, because a captured graph holds the addresses."""
+        """Copies the state in place, because a captured graph holds the addresses."""
         for name, tensor in self.task.tensors().items():
             if name in state or not name.endswith((".scale", ".calm")):  # only fp16 runs store a loss scale
                 tensor.copy_(state[name])
@@ -300,5 +290,5 @@ class Stepper:
             self.rng.manual_seed(self.config.seed + 1 + self.steps)
 
     def model(self) -> nn.Module:
-        with self._own_randomness():
+        with self._layer_seed():
             return self.task.model()

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ganforge.base.errors import UserError
-from ganforge.config.settings import NETWORKS, Config
+from ganforge.config.settings import NETWORKS, Settings
 from ganforge.runs.folder import Run
 
 if TYPE_CHECKING:
@@ -21,8 +21,8 @@ class Parent:
             raise UserError(f"--from takes a run folder, not the file {path}: training needs D's weights too")
         self.header, self.state = self.run.load("best")
 
-    def networks(self, config: Config, asked: Mapping[str, Any]) -> Config:
-        """`config` with the parent's networks. They override a recipe's, but not what was `asked` by name."""
+    def networks(self, config: Settings, asked: Mapping[str, Any]) -> Settings:
+        """Returns `config` with the parent's networks, which override a recipe's but not what was `asked`."""
         if (task := self.header.config.task) != config.task:
             raise UserError(
                 f"{self.run.path} has task = {task}; give --recipe {self.header.recipe} with --from"
@@ -37,10 +37,10 @@ class Parent:
         return config.updated(own)
 
     def weights(self, fresh: "dict[str, Tensor]", classes: tuple[str, ...]) -> "dict[str, Tensor]":
-        """A new run's state, with these weights. A class's vector carries over if its name does."""
+        """Returns a new run's state, with these weights. A class's vector carries over if its name does."""
         config = self.header.config
-        if (config.task == "classify" or config.network == "own") and classes != self.header.classes:
-            whose = "a classifier's" if config.task == "classify" else "your own networks'"
+        if classes != self.header.classes and "g.master.classes.weight" not in fresh:
+            whose = "a classifier's" if config.task_spec.model == "classifier" else "your own networks'"
             raise UserError(f"{whose} classes cannot change with --from; {self.run.path} has others")
         known = {name: row for row, name in enumerate(self.header.classes)}
         pairs = [(row, known[name]) for row, name in enumerate(classes) if name in known]

@@ -40,7 +40,7 @@ def _embedded(path: Path, modified: int) -> str:
 
 
 def _frames(grids: dict[int, Path], best: int) -> list[str]:
-    """Evenly many of the grids, with the first, the newest and the best."""
+    """Returns evenly spaced grids as HTML, with the first, the newest and the best."""
     steps, frames = list(grids), []
     shown = {*steps[:: -(-len(steps) // FRAMES) or 1], *steps[-1:], *grids.keys() & {best}}
     for step in sorted(shown):
@@ -76,7 +76,7 @@ def _charts(rows: list[dict[str, Any]], best: int, classifying: bool) -> str:
 
 
 def write(run: Run, header: Header, best: int, state: str, alert: str | None = None) -> None:
-    """`state` is Training, Stopped or Finished. Every text from the user is escaped here."""
+    """Writes the page. `state` is Training, Stopped or Finished. Users' text is escaped here."""
     about = {"data": header.data or "arrays", "recipe": header.recipe, "training images": f"{header.count:,}"}
     facts = about | {"classes learned": header.classes} | asdict(header.config)
     settings = {key: value for key, value in facts.items() if value not in (None, (), "")}
@@ -91,7 +91,7 @@ def write(run: Run, header: Header, best: int, state: str, alert: str | None = N
         frames="".join(frames),
         grids=_about_grids(header.config),
         newest=len(frames) - 1,
-        charts=_charts(run.rows(), best, header.config.task == "classify"),
+        charts=_charts(run.rows(), best, header.config.task_spec.model == "classifier"),
         plan="".join(f"<li>{escape(line)}</li>" for line in plan),
         settings="".join(f"<div><dt>{k}</dt><dd>{escape(_text(v))}</dd></div>" for k, v in settings.items()),
         live=str(state == "Training").lower(),
@@ -100,12 +100,12 @@ def write(run: Run, header: Header, best: int, state: str, alert: str | None = N
 
 
 def _text(value: object) -> str:
-    """Return a setting as text. Of a path, from any platform, only the last name is shown."""
+    """Returns a setting as text. Of a path, from any platform, only the last name is shown."""
     return ", ".join(map(str, value)) if isinstance(value, tuple) else PureWindowsPath(str(value)).name
 
 
 def _about_grids(config: Config) -> str:
-    if config.task == "generate":
+    if config.task_spec.model == "generator":
         return "The first images of seed 0."
     layout = "held-out input, target, output" if config.paired else "by class, a labelled image, then guesses"
     return f"<b>This page shows images from the training data</b>: {layout}."

@@ -5,7 +5,7 @@ import pytest
 
 import ganforge
 from ganforge import UserError
-from ganforge.config.settings import Config
+from ganforge.config.settings import Config, Settings
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,7 @@ from ganforge.config.settings import Config
     ],
 )
 def test_values_are_read_as_people_write_them(key, given, expected):
-    value = getattr(Config().updated({key: given}), key)
+    value = getattr(Settings().updated({key: given}), key)
     assert (value, type(value)) == (expected, type(expected))
 
 

@@ -10,7 +10,7 @@ from ganforge import UserError
 from ganforge.api import sampled
 from ganforge.export.convert import Converted
 from ganforge.export.latents import latents
-from ganforge.tasks.shipping import true_fp32
+from ganforge.runtime.host import true_fp32
 
 
 def test_one_seed_is_one_picture_at_any_count_from_a_run_or_its_file(trained, exported):

@@ -4,11 +4,12 @@ import pytest
 import torch
 
 from bench import workload
-from ganforge.nets.families import FAMILIES, Discriminator, Generator
+from ganforge.config.tasks import network_names
+from ganforge.nets.families import FAMILIES, discriminator, generator
 
 
 def test_the_layers_are_radfords():
-    g, d = Generator(workload.config()), Discriminator(workload.config())
+    g, d = generator(workload.config()), discriminator(workload.config())
     widths = [512, 256, 128, 64, 3]
     assert [b[0].weight.shape for b in g.blocks] == [
         (a, b, 4, 4) for a, b in zip([100, *widths], widths, strict=False)
@@ -36,10 +37,14 @@ def test_the_layers_are_radfords():
         *(tuple(random.Random(n).sample(range(4, 200), 2)) for n in range(8)),
     ],
 )
-@pytest.mark.parametrize("network", FAMILIES)
+@pytest.mark.parametrize("network", ["dcgan", "dcgan-3x3", "dcgan-5x5", "resnet"])
 def test_any_size(network, size):
     config = workload.config(size=size, channels=1, network=network)
     with torch.device("meta"):
-        images = Generator(config)(torch.empty(2, config.latent))
+        images = generator(config)(torch.empty(2, config.latent))
         assert images.shape == (2, 1, size[1], size[0])
-        assert Discriminator(config)(images).shape == (2,)
+        assert discriminator(config)(images).shape == (2,)
+
+
+def test_every_network_of_a_task_has_a_family():
+    assert {*FAMILIES, "own"} == {*network_names()}

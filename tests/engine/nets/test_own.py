@@ -236,7 +236,7 @@ def test_a_narrow_strided_shortcut_keeps_its_gradient(channels, layout):
     )
     found, truth = (
         torch.autograd.grad(net(each).square().sum(), next(net.parameters()))[0]
-        for net, each in ((own.nets.discriminator(own.config, 0), x), (copy.deepcopy(d).double(), x.double()))
+        for net, each in ((own.discriminator(own.settings, 0), x), (copy.deepcopy(d).double(), x.double()))
     )
     assert (found - truth).norm() < 1e-4 * truth.norm()
 

@@ -18,13 +18,13 @@ def test_singular_values_are_evened_out_and_their_directions_kept(shape):
     rng = torch.Generator().manual_seed(0)
     left, _, right = torch.linalg.svd(torch.randn(shape, generator=rng), full_matrices=False)
     values = 1e-6 * torch.logspace(0, -1.3, min(shape))
-    found = left.T @ muon.evened(left * values @ right, torch.float32) @ right.T
+    found = left.T @ muon.orthogonalised(left * values @ right, torch.float32) @ right.T
     torch.testing.assert_close(found, found.diag().diag(), atol=1e-4, rtol=0)
     assert 0.65 < found.diag().min() <= found.diag().max() < 1.25
 
 
 def test_no_gradient_gives_no_step():
-    assert not muon.evened(torch.zeros(3, 4), torch.bfloat16).any()
+    assert not muon.orthogonalised(torch.zeros(3, 4), torch.bfloat16).any()
 
 
 def test_normed_filters_turn_downhill_by_the_rate_and_adam_moves_only_the_rest():

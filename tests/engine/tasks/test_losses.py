@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from bench import workload
 from bench.speed.stock import plain_layers
-from ganforge.nets.families import Discriminator
+from ganforge.nets.families import discriminator
 from ganforge.runtime.compiling import compile_step
 from ganforge.tasks.losses import LOSSES, energy
 
@@ -84,7 +84,7 @@ def test_a_relative_loss_flips_whole_pairs(loss):
 
 
 def test_spectral_norm_bounds_the_class_vectors_too():
-    d = Discriminator(workload.config(**TINY | {"d_norm": "spectral"}), 2)
+    d = discriminator(workload.config(**TINY | {"d_norm": "spectral"}), 2)
     images, labels = torch.ones(2, 3, 16, 16), torch.arange(2)
     with torch.nn.utils.parametrize.cached():
         before = d(images, labels)

@@ -9,8 +9,8 @@ from torch import nn
 
 from bench import workload
 from ganforge.config import recipe
-from ganforge.nets.families import Discriminator, Generator, discriminator, generator
-from ganforge.runtime.optimizer import Optimizer
+from ganforge.nets.families import discriminator, generator
+from ganforge.runtime.optimizer import Optimizer, UpdateRule
 
 
 def layers(net, x):
@@ -38,8 +38,8 @@ def pair_layers(name):
     config = workload.of_recipe(name)
     with torch.device("meta"):
         return (
-            layers(Generator(config), torch.empty(2, config.latent)),
-            layers(Discriminator(config), torch.empty(2, 3, *config.size)),
+            layers(generator(config), torch.empty(2, config.latent)),
+            layers(discriminator(config), torch.empty(2, 3, *config.size)),
         )
 
 
@@ -76,7 +76,7 @@ def test_the_5x5_layers():
         "k5s2 512x4x4 BN leaky0.2",
         "k4s1 1x1x1",
     ]
-    dense = Generator(workload.of_recipe("dcgan-5x5")).blocks[0].dense[0]
+    dense = generator(workload.of_recipe("dcgan-5x5")).blocks[0].dense[0]
     assert dense.weight.abs().max().item() == pytest.approx((6 / (100 + 8192)) ** 0.5, rel=1e-3)  # Glorot
     assert not dense.bias.any()
 
@@ -101,7 +101,7 @@ def test_the_residual_layers():
 
 def test_the_residual_blocks_k4_layers_are_k3_ones_with_upsampling_or_pooling(float64):
     config = workload.of_recipe("resnet-wgan", size=16, width=4)
-    up, down = Generator(config).blocks[2], Discriminator(config).blocks[1]
+    up, down = generator(config).blocks[2], discriminator(config).blocks[1]
 
     def k3(block):
         weight = block[0].parametrizations.weight.original
@@ -147,7 +147,7 @@ def descend(optimizer, loss):
 
 def test_5x5_updates_both_networks_from_one_pass_with_dropout_and_flipped_labels(float64):
     task, g, d, real = begun("dcgan-5x5", float64)
-    kept = task.spared.permute(0, 1, 4, 2, 3)
+    kept = task.dropout_mask.permute(0, 1, 4, 2, 3)
     assert kept.double().mean() == pytest.approx(0.5, abs=0.02) and 0 < task.flipped.sum() < 8
     on_real, on_fake = d(2 * kept[0] * real).sigmoid(), d(2 * kept[1] * g(task.latents[0])).sigmoid()
     loss_d = -torch.where(task.flipped, 1 - on_real, on_real).log().mean() - (1 - on_fake).log().mean()
@@ -191,10 +191,10 @@ def test_the_wgan_takes_sgd_steps_on_the_whole_batch_under_either_constraint(con
 def test_only_a_gradient_over_the_cap_is_shortened(dtype):
     for length, moved in ((3, 3), (40, 5)):
         layer = nn.Linear(4, 1, bias=False)
-        optimizer = Optimizer(layer, 1.0, (0.0, None), dtype, False, cap=5)
+        optimizer = Optimizer(layer, UpdateRule(1.0, 0.0, None, gradient_cap=5), dtype, False)
         optimizer.scalars.get("scale", torch.ones(())).fill_(8)
         before = optimizer.flat[0].clone()
-        optimizer.add(layer.weight.float().sum() * length / 2)
+        optimizer.backward(layer.weight.float().sum() * length / 2)
         optimizer.update()
         assert (optimizer.flat[0] - before).norm().item() == pytest.approx(moved, rel=1e-4)
 
@@ -209,7 +209,7 @@ def test_the_lsgan_layers_and_settings():
         2e-4,
     )
     with torch.device("meta"):
-        g, d = generator(config), Discriminator(config)
+        g, d = generator(config), discriminator(config)
         assert layers(g, torch.empty(2, 1, 256, 256)) == [
             "k3s1 64x256x256 BN leaky0.1",
             "k3s1 128x128x128 BN leaky0.1",
@@ -268,7 +268,7 @@ def test_ss_dcgan_updates_the_classifier_once_and_then_g_three_times(float64):
     known, real, fake = (
         d(torch.cat([labelled, unlabelled, g(task.latents[0])]))[1].softmax(1).split([6, 8, 6])
     )
-    loss_d = F.nll_loss(known.log(), task.known[task.picks])
+    loss_d = F.nll_loss(known.log(), task.labels[task.picks])
     loss_d = loss_d - (1 - real[:, -1]).log().mean() - fake[:, -1].log().mean()
     adam_g, adam_d = (torch.optim.Adam(net.parameters(), 1e-4, (0.5, 0.999)) for net in (g, d))
     descend(adam_d, loss_d).step()

@@ -9,16 +9,17 @@ from ganforge.kernels import race
 from ganforge.kernels.shapes import Tile
 from ganforge.runtime import plan as plan_module
 from ganforge.runtime.plan import Plan, choose_plan
+from ganforge.tasks.task import TrainingData
 from ganforge.training import checks
 from ganforge.training import stepper as stepper_module
-from ganforge.training.stepper import Stepper
+from ganforge.training.stepper import Start, Stepper
 
 TINY = {"size": (16, 16), "width": 8, "latent": 12, "batch": 4, "flip": True, "ema_half_life_images": 40}
 
 
 def make(device="cpu", stored=None, **changes):
     config = workload.config(**TINY | changes)
-    return Stepper(config, workload.batches(config, device), stored=stored, say=lambda _: None)
+    return Stepper(config, TrainingData(workload.batches(config, device)), Start(plan=stored))
 
 
 def after(stepper, steps):
@@ -136,11 +137,10 @@ def test_training_needs_no_triton(python):
 import sys
 sys.modules["triton"] = None
 from bench import workload
-from ganforge.training.stepper import Learner
 config = workload.config(size=(8, 8), width=4, batch=2)
-learner = Learner(config, workload.batches(config, "cpu"), say=print)
-learner.step()
-print(learner.plan.kernels, round(learner.metrics()["loss_d"]))
+stepper = workload.stepper(config, workload.batches(config, "cpu"))
+stepper.step()
+print(stepper.plan.kernels, round(stepper.metrics()["loss_d"]))
 """
     assert python("-c", script).split() == ["cpu", "1"]
 
