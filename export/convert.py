@@ -5,23 +5,24 @@ import timeit
 import warnings
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 import torch
+from onnxscript import ir
 from torch import Tensor, nn
 
 from ganforge.export.description import Description, OnnxError, sealed
-from ganforge.export.editing import Editor
-from ganforge.export.precision import in_integers, round_weights
+from ganforge.export.precision import quantized, round_weights
 from ganforge.export.session import Session
-from ganforge.export.transposed import as_product
+from ganforge.export.transposed import as_products
 
 OPSET = 18
 Batch = Sequence[Tensor]  # one tensor for each input
-# In grey levels, and in probability. fp32 is held to them at its worst, and a rounded file on average.
-LIMITS = {"fp32": (1, 1e-3), "fp16": (0.5, 0.005), "int8": (4, 0.05)}
+# fp32 is held to these at its worst, and a rounded file on average.
+LEVEL_LIMITS = {"fp32": 1, "fp16": 0.5, "int8": 4}
+PROBABILITY_LIMITS = {"fp32": 1e-3, "fp16": 0.005, "int8": 0.05}
 TIMING_SECONDS = 0.5
 
 
@@ -37,31 +38,29 @@ def convert(
     module: nn.Module, description: Description, cases: Sequence[Batch], *, any_size: bool = False,
     typical: Sequence[Batch] = (),
 ) -> Converted:  # fmt: skip
-    """The ONNX form of an eval-mode CPU module, checked on `cases`. The first must hold two or more items.
+    """Return the ONNX form of an eval-mode CPU module, checked on `cases`.
 
-    With `any_size`, its one input is images [N, H, W, C]. int8 computes in integers if it has `typical`
-    inputs to take ranges from; otherwise it only stores the weights so, as fp16 does.
+    The first case must hold two or more items. With `any_size`, the one input is images [N, H, W, C]. int8
+    computes in integers if it has `typical` inputs to calibrate on; otherwise it only stores the weights so.
     """
     model = _traced(module, description, cases[0], {0: "N", 1: "H", 2: "W"} if any_size else {0: "N"})
-    editor = Editor(model, "product")
-    editor.rewrite(partial(as_product, editor))
-    data, precision = _written(model, description), description.precision
+    as_products(model)
+    precision = description.precision
+    data = _serialised(model, description)
     errors = check(data, module, cases)
     models = [data]
     if precision != "fp32":
         if precision == "int8" and typical:
             feeds = (dict(zip(description.inputs, map(np.asarray, b), strict=True)) for b in typical)
-            model = in_integers(model, feeds)
+            model = quantized(model, feeds)
         round_weights(model, precision)
-        models.append(data := _written(model, description))
+        models.append(data := _serialised(model, description))
         errors = check(data, module, cases, precision)
     rates = _rates(models, cases[0])
     return Converted(data, *errors, rates[-1], rates[0])
 
 
-def _traced(
-    module: nn.Module, description: Description, example: Batch, free: dict[int, str]
-) -> onnx.ModelProto:
+def _traced(module: nn.Module, description: Description, example: Batch, free: dict[int, str]) -> ir.Model:
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.ERROR)  # the exporter reports on libraries and operators that are not in use
@@ -83,24 +82,26 @@ def _traced(
     finally:
         logger.setLevel(level)
     assert program is not None
-    model = program.model_proto
-    graph = model.graph
+    shape: Any = program.model.graph.outputs[0].shape.copy()  # type: ignore[union-attr]
+    for axis, name in free.items():  # the exporter may know them only as formulas
+        shape[axis] = name
+    program.model.graph.outputs[0].shape = shape
+    return program.model
+
+
+def _serialised(model: ir.Model, description: Description) -> bytes:
+    proto = ir.to_proto(model)
+    graph = proto.graph
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info):
         del part.metadata_props[:]  # stack traces, which would ship the paths of this machine
-    for axis, name in free.items():  # the exporter may know them only as formulas
-        graph.output[0].type.tensor_type.shape.dim[axis].dim_param = name
-    return model
-
-
-def _written(model: onnx.ModelProto, description: Description) -> bytes:
-    onnx.helper.set_model_props(model, description.to_metadata())
-    del model.opset_import[:]  # the quantiser lists domains that it has not used
-    model.opset_import.add(domain="", version=OPSET)
-    return sealed(model.SerializeToString())
+    onnx.helper.set_model_props(proto, description.to_metadata())
+    del proto.opset_import[:]  # the quantiser lists domains that it has not used
+    proto.opset_import.add(domain="", version=OPSET)
+    return sealed(proto.SerializeToString())
 
 
 def _rates(models: list[bytes], batch: Batch) -> list[float]:
-    """The models take turns, and each keeps its best time."""
+    """Return each model's best rate, in items a second. The models take turns."""
     runs = [partial(Session(model, "cpu"), *map(np.asarray, batch)) for model in models]
     rounds: list[list[float]] = []
     while len(rounds) < 2 or (len(rounds) < 20 and np.sum(rounds) < TIMING_SECONDS):
@@ -112,25 +113,28 @@ def _rates(models: list[bytes], batch: Batch) -> list[float]:
 def check(
     model: bytes, module: nn.Module, cases: Sequence[Batch], precision: str = "fp32"
 ) -> tuple[float, float]:
-    """The mean and worst error, alone and in a batch: dropout or batch statistics would differ in one."""
-    session, errors = Session(model, "cpu"), []
+    """Return the mean and worst error, alone and in a batch: dropout or batch statistics would differ."""
+    session = Session(model, "cpu")
+    errors = []
     for batch in cases:
         expected = module(*batch).numpy()
+        pixels = expected.dtype == np.uint8
         for count in sorted({1, len(expected)}):
             found = session(*(each[:count].numpy() for each in batch))
             if found.shape != expected[:count].shape:
                 raise OnnxError(f"at batch {count} it gives the shape {found.shape}")
-            off, pixels = np.abs(found.astype(np.float32) - expected[:count]), expected.dtype == np.uint8
+            off = np.abs(found.astype(np.float32) - expected[:count])
             errors.append(off.ravel() if pixels else off.max(1))  # many classes would dilute a mean
     every = np.concatenate(errors)
     mean, worst = float(every.mean()), float(every.max())
     error, how = (worst, "up to") if precision == "fp32" else (mean, f"a mean, in {precision}, of")
-    if not error <= LIMITS[precision][not pixels]:
+    if not error <= (LEVEL_LIMITS if pixels else PROBABILITY_LIMITS)[precision]:
         if not torch.equal(module(*cases[0]), module(*cases[0])):
             raise OnnxError(
                 "the network draws random noise in eval mode, so one input gives several outputs; "
                 "draw it only `if self.training`, and export with that module"
             )
         cure = "" if precision == "fp32" else "; try a higher --precision"
-        raise OnnxError(f"it differs from the network by {how} {error:.3g}{' grey levels' * pixels}{cure}")
+        unit = " grey levels" if pixels else ""
+        raise OnnxError(f"it differs from the network by {how} {error:.3g}{unit}{cure}")
     return mean, worst

@@ -8,14 +8,14 @@ _GOLDEN = np.uint32(0x9E3779B9)  # keeps 0, the fixed point of `_mix`, away from
 
 
 def _mix(x: np.ndarray) -> np.ndarray:
-    """MurmurHash3's finaliser, on uint32."""
+    """Apply MurmurHash3's finaliser to uint32 values."""
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
     return x ^ (x >> 16)
 
 
 def latents(seed: int, indices: range, size: int) -> NDArray[np.float32]:
-    """Standard normal values, [len(indices), size]. A row depends on its own index alone."""
+    """Return standard normal values, [len(indices), size]. A row depends on its own index alone."""
     image = _mix(_mix(np.array([seed], np.uint32) + _GOLDEN) + np.array(indices, np.uint32))
     slot = _mix(np.arange(2 * size, dtype=np.uint32) + _GOLDEN)
     uniform = (_mix(image[:, None] ^ slot) + 0.5) / LIMIT

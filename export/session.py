@@ -15,14 +15,14 @@ from ganforge.export.driver import sees_gpu
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 TYPES = {"tensor(float)": np.float32, "tensor(uint8)": np.uint8, "tensor(int64)": np.int64}
 NO_CUDA = "CUDA needs onnxruntime-gpu, its CUDA and cuDNN, and a GPU; use --device cpu"
-MOST_BYTES = 2**31  # protobuf's limit
+MAX_BYTES = 2**31  # protobuf's limit
 
 if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":  # it is not read by Windows' own builds, nor once started
     onnxruntime.disable_telemetry_events()
 
 
 def has_gpu() -> bool:
-    """Asks the driver: onnxruntime-gpu lists its provider on any machine, and takes seconds to load it."""
+    """Ask the driver too: onnxruntime-gpu lists its provider on any machine, and takes seconds to load it."""
     return PROVIDERS["cuda"] in onnxruntime.get_available_providers() and sees_gpu()
 
 
@@ -37,7 +37,7 @@ class Session:
         if kind not in PROVIDERS or not (index or "0").isdecimal():
             raise OnnxError(f"unknown device {device!r}; use cpu or cuda")
         if isinstance(model, Path):  # ONNX Runtime itself opens only paths that are UTF-8
-            if model.stat().st_size > MOST_BYTES:
+            if model.stat().st_size > MAX_BYTES:
                 raise OnnxError("it is over 2 GiB, which no ONNX file is")
             model = model.read_bytes()
         self.passed_over = ""
@@ -52,11 +52,13 @@ class Session:
         self._open(model, kind, int(index or 0), threads)
 
     def _open(self, model: bytes, kind: str, index: int, threads: int) -> None:
-        options, settings = onnxruntime.SessionOptions(), dict[str, Any]()
+        options = onnxruntime.SessionOptions()
         options.log_severity_level = 4  # failures arrive as exceptions
         options.intra_op_num_threads = threads
         options.add_session_config_entry("session.force_spinning_stop", "1")  # PNG encoders need the cores
-        self.provider, self._device = PROVIDERS[kind], (kind, index)
+        self.provider = PROVIDERS[kind]
+        self._device = (kind, index)
+        settings: dict[str, Any] = {}
         if kind == "cuda":
             with redirect_stdout(io.StringIO()):
                 onnxruntime.preload_dlls()  # NVIDIA's wheels are not on the loader's path
@@ -72,7 +74,7 @@ class Session:
             raise OnnxError(NO_CUDA)
         if self.metadata.get("ganforge_format") != str(FORMAT):
             raise OnnxError("it was not exported by ganforge, or by a newer one; export the run again")
-        inputs, self._output = session.get_inputs(), session.get_outputs()[0].name
+        inputs, output = session.get_inputs(), session.get_outputs()[0]
         if any(not x.shape or isinstance(x.shape[0], int) for x in inputs):
             raise OnnxError("its batch size has been fixed; use the file as it was exported")
         if CHECKSUM in self.metadata and not is_intact(model, self.metadata[CHECKSUM]):
@@ -81,20 +83,17 @@ class Session:
                 f"To run a file that you changed on purpose, remove {CHECKSUM} from its metadata"
             )
         self.inputs: dict[str, list[int]] = {x.name: x.shape[1:] for x in inputs}
-        self.output_shape: list[int] = session.get_outputs()[0].shape[1:]  # both without the batch
+        self.output_shape: list[int] = output.shape[1:]  # both without the batch
+        self._output = output.name
         if kind == "cuda":  # cuDNN loads most of itself only when it is first used
+            shapes = ([n if isinstance(n, int) else 1 for n in x.shape] for x in inputs)
             try:
-                self(
-                    *(
-                        np.zeros([n if isinstance(n, int) else 1 for n in x.shape], TYPES[x.type])
-                        for x in inputs
-                    )
-                )
+                self(*map(np.zeros, shapes, (TYPES[x.type] for x in inputs)))
             except OnnxError as error:
                 raise OnnxError(f"it fails on CUDA ({error}); use --device cpu") from error
 
     def __call__(self, *inputs: np.ndarray) -> np.ndarray:
-        """Each call has a binding of its own, so threads may share a session."""
+        """Return the output. Each call has a binding of its own, so threads may share a session."""
         binding = self._session.io_binding()
         arrays = list(map(np.ascontiguousarray, inputs))  # the binding holds only their addresses
         try:

@@ -1,54 +1,87 @@
 """Exact rewrites of ConvTranspose, as operators that runtimes do better."""
 
 import itertools
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
-import onnx
+from onnxscript import ir
+from onnxscript.rewriter import rewrite
+from onnxscript.rewriter.pattern import RewriteRule
 
-from ganforge.export.editing import Editor, attributes
+
+class Layer(NamedTuple):
+    """A 2D ConvTranspose with constant weights, and no groups or dilation."""
+
+    weight: np.ndarray  # [inputs, outputs, H, W]
+    bias: np.ndarray
+    strides: list[int]
+    pads: list[int]
+    output_padding: list[int]
 
 
-def _plain(editor: Editor, node: onnx.NodeProto) -> tuple[np.ndarray, np.ndarray] | None:
-    """The filter, [inputs, outputs, H, W], and the bias of a 2D ConvTranspose with no groups or dilation."""
-    if node.op_type != "ConvTranspose" or not editor.weights.keys() >= set(node.input[1:]):
+def _layer(output: Any) -> Layer | None:
+    """Return the layer that computes `output`, or None if it is not of that kind."""
+    node = output.producer()
+    given = {name: attribute.value for name, attribute in node.attributes.items()}
+    tensors = [value.const_value for value in node.inputs[1:]]
+    if None in tensors or given["group"] != 1 or list(given["dilations"]) != [1, 1]:
         return None
-    given, (weight, *bias) = attributes(node), (editor.weights[name] for name in node.input[1:])
-    if given["group"] != 1 or given["dilations"] != [1, 1]:
+    weight = tensors[0].numpy()
+    bias = tensors[1].numpy() if len(tensors) > 1 else np.zeros(weight.shape[1], weight.dtype)
+    return Layer(weight, bias, given["strides"], given["pads"], given["output_padding"])
+
+
+def is_one_pixel(value: Any) -> bool:
+    return value.shape is not None and value.shape[2:] == (1, 1)
+
+
+def _transposed(op: Any, x: Any) -> Any:
+    return op.ConvTranspose(x, _allow_other_inputs=True, _outputs=["y"])
+
+
+def _product(op: Any, x: Any, y: Any) -> Any:
+    layer = _layer(y)
+    if not layer or not is_one_pixel(x) or any(layer.pads) or any(layer.output_padding):
         return None
-    return weight, bias[0] if bias else np.zeros(weight.shape[1], weight.dtype)
+    weight = layer.weight
+    matrix = op.initializer(ir.tensor(weight.reshape(len(weight), -1)), f"{y.name}_matrix")
+    bias = op.initializer(ir.tensor(layer.bias.repeat(weight[0, 0].size)), f"{y.name}_bias")
+    shape = op.initializer(ir.tensor(np.array([-1, *weight.shape[1:]], np.int64)), f"{y.name}_shape")
+    return op.Reshape(op.Gemm(op.Flatten(x), matrix, bias), shape)
 
 
-def as_product(editor: Editor, node: onnx.NodeProto) -> None:
-    """On a single pixel it is a matrix product, whose weights a runtime lays out once, not in each call."""
-    found = _plain(editor, node)
-    if found and editor.shapes.get(node.input[0], [])[2:] == [1, 1]:
-        (weight, bias), given = found, attributes(node)
-        if not any(given["pads"] + given["output_padding"]):
-            matrix, biases = weight.reshape(len(weight), -1), bias.repeat(weight[0, 0].size)
-            rows = editor.add("Gemm", editor.add("Flatten", node.input[0]), matrix, biases)
-            editor.add("Reshape", rows, np.array([-1, *weight.shape[1:]], np.int64), output=node.output[0])
-
-
-def as_phases(editor: Editor, node: onnx.NodeProto, narrowest: int) -> None:
-    """One plain convolution for each place in a stride x stride cell. Only those have a fast integer form."""
-    if not (found := _plain(editor, node)):
-        return
-    (weight, bias), given = found, attributes(node)
-    square = (weight.shape[2:], given["strides"], given["pads"], given["output_padding"])
-    (k, stride, pad, extra), alike = (each[0] for each in square), all(len({*each}) == 1 for each in square)
-    if not alike or k - 2 * pad + extra != stride or min(weight.shape[:2]) < narrowest:
-        return
+def _phases(op: Any, x: Any, y: Any, min_channels: int, relu: bool) -> Any:
+    if not (layer := _layer(y)) or min(layer.weight.shape[:2]) < min_channels:
+        return None
+    geometry = (layer.weight.shape[2:], layer.strides, layer.pads, layer.output_padding)
+    k, stride, pad, extra = (sides[0] for sides in geometry)
+    if any(len(set(sides)) > 1 for sides in geometry) or k - 2 * pad + extra != stride:
+        return None
     taps = [range((place + pad) % stride, k, stride)[::-1] for place in range(stride)]
     if not all(each and each[-1] <= place + pad <= each[0] for place, each in enumerate(taps)):
-        return
-    # A ReLU moves up beside each convolution, so that no level is spent on values that it would drop.
-    readers = editor.readers.get(node.output[0], [])
-    relu = [reader.op_type for reader in readers] == ["Relu"]
+        return None
     phases = []
-    for (y, rows), (x, columns) in itertools.product(enumerate(taps), repeat=2):
-        pads = [rows[0] - y - pad, columns[0] - x - pad, y + pad - rows[-1], x + pad - columns[-1]]
-        filters = weight[:, :, rows][:, :, :, columns].swapaxes(0, 1)
-        phase = editor.add("Conv", node.input[0], filters, bias, pads=[each // stride for each in pads])
-        phases.append(editor.add("Relu", phase) if relu else phase)
-    cells, output = editor.add("Concat", *phases, axis=1), (readers[0] if relu else node).output[0]
-    editor.add("DepthToSpace", cells, blocksize=stride, output=output)
+    for (i, rows), (j, columns) in itertools.product(enumerate(taps), repeat=2):
+        pads = [rows[0] - i - pad, columns[0] - j - pad, i + pad - rows[-1], j + pad - columns[-1]]
+        filters = layer.weight[:, :, rows][:, :, :, columns].swapaxes(0, 1)
+        weight = op.initializer(ir.tensor(filters), f"{y.name}_weight_{i}_{j}")
+        bias = op.initializer(ir.tensor(layer.bias), f"{y.name}_bias_{i}_{j}")
+        phase = op.Conv(x, weight, bias, pads=[each // stride for each in pads])
+        phases.append(op.Relu(phase) if relu else phase)
+    return op.DepthToSpace(op.Concat(*phases, axis=1), blocksize=stride)
+
+
+def as_products(model: ir.Model) -> None:
+    """Rewrite those on a single pixel as matrix products, whose weights a runtime lays out only once."""
+    rewrite(model, [RewriteRule(_transposed, _product)])
+
+
+def as_phases(model: ir.Model, min_channels: int) -> None:
+    """Rewrite each as a convolution for each place in a stride x stride cell, which has a fast integer form.
+
+    A ReLU moves up beside each convolution, so that no level is spent on values that it would drop.
+    """
+    phases = partial(_phases, min_channels=min_channels)
+    rewrite(model, [RewriteRule(lambda op, x: op.Relu(_transposed(op, x)), partial(phases, relu=True))])
+    rewrite(model, [RewriteRule(_transposed, partial(phases, relu=False))])

@@ -8,14 +8,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import helper, numpy_helper
+from onnxscript import ir
 from torch import nn
 
 from ganforge.export import session as sessions
 from ganforge.export.convert import convert
 from ganforge.export.description import Description, OnnxError
-from ganforge.export.editing import Editor
 from ganforge.export.session import Session
-from ganforge.export.transposed import as_phases, as_product
+from ganforge.export.transposed import as_phases, as_products
 
 
 def transposed(side, k, stride, pad, extra, relu):
@@ -35,16 +35,18 @@ def transposed(side, k, stride, pad, extra, relu):
 
 def rewritten(model, rule):
     """Its operators, once it is shown to compute what it did."""
-    x = np.random.default_rng(1).standard_normal(Editor(model, "").shapes["x"], np.float32)
+    model = ir.from_proto(model)
+    x = np.random.default_rng(1).standard_normal(model.graph.inputs[0].shape.numpy(), np.float32)
 
     def run():
-        session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
-        return session.run(None, {"x": x})[0]
+        data = ir.to_proto(model).SerializeToString()
+        return onnxruntime.InferenceSession(data, providers=["CPUExecutionProvider"]).run(None, {"x": x})[0]
 
-    expected, editor = run(), Editor(model, "new")
-    editor.rewrite(partial(rule, editor))
+    expected = run()
+    rule(model)
     np.testing.assert_allclose(run(), expected, atol=1e-5)
-    return [node.op_type for node in model.graph.node]
+    assert all(weight.uses() for weight in model.graph.initializers.values())
+    return [node.op_type for node in model.graph]
 
 
 @settings(max_examples=150, deadline=None, derandomize=True)
@@ -58,7 +60,7 @@ def rewritten(model, rule):
 )
 def test_a_rewrite_never_changes_the_result(side, k, stride, pad, extra, relu):
     shape = side, k, stride, min(pad, (k - 1) // 2), min(extra, stride - 1), relu
-    for rule in (as_product, partial(as_phases, narrowest=1)):
+    for rule in (as_products, partial(as_phases, min_channels=1)):
         rewritten(transposed(*shape), rule)
 
 
@@ -66,9 +68,9 @@ def test_a_rewrite_never_changes_the_result(side, k, stride, pad, extra, relu):
     ("k", "stride", "pad", "extra"), [(4, 2, 1, 0), (5, 2, 2, 1), (3, 1, 1, 0), (8, 2, 3, 0)]
 )
 def test_the_usual_layers_are_rewritten(k, stride, pad, extra):
-    operators = rewritten(transposed(3, k, stride, pad, extra, True), partial(as_phases, narrowest=1))
+    operators = rewritten(transposed(3, k, stride, pad, extra, True), partial(as_phases, min_channels=1))
     assert operators == ["Conv", "Relu"] * stride**2 + ["Concat", "DepthToSpace"]
-    assert "Gemm" in rewritten(transposed(1, k, stride, 0, 0, True), as_product)
+    assert "Gemm" in rewritten(transposed(1, k, stride, 0, 0, True), as_products)
 
 
 class Drawing(nn.Module):
