@@ -24,12 +24,13 @@ class Verdict(NamedTuple):
     confidence: float
 
     def cells(self) -> tuple[str, str, str]:
-        """As text that a spreadsheet will not run. The path still names the file."""
-        path, label = str(self.path), self.label
-        return "./" * _runs(path) + path, "'" * _runs(label) + label, f"{self.confidence:.4f}"
+        """Return the CSV row, as text that a spreadsheet will not run. The path still names the file."""
+        path = f"./{self.path}" if _is_formula(str(self.path)) else str(self.path)
+        label = f"'{self.label}" if _is_formula(self.label) else self.label
+        return path, label, f"{self.confidence:.4f}"
 
 
-def _runs(text: str) -> bool:
+def _is_formula(text: str) -> bool:
     return bool(re.match(r"\s*[=+\-@]|[\t\r]", text)) and not re.fullmatch(r"[+-]\d+(\.\d+)?", text)
 
 
@@ -49,7 +50,7 @@ class Classifier:
         return ImageSpec(self.size, self.channels, *(self.fitting[key] for key in keys))
 
     def classify(self, images: np.ndarray) -> np.ndarray:
-        """uint8 [N, H, W] or [N, H, W, C], fitted as in training, to probabilities: [N, len(classes)]."""
+        """Return probabilities [N, classes] for uint8 [N, H, W] or [N, H, W, C], fitted as in training."""
         images = as_array(images, "images")
         if images.ndim == 3:
             if images.shape[2] in MODES and (*images.shape[1:], 1) != self.spec.shape:
@@ -66,31 +67,32 @@ class Classifier:
         return self.fitted(images)
 
     def fitted(self, pictures: np.ndarray) -> np.ndarray:
-        """`classify`, for pictures that are already as training saw its own."""
+        """Return the probabilities of pictures that already have the model's size and channels."""
         length = max(1, BATCH_PIXELS // (self.size[0] * self.size[1]))
         parts = (pictures[first : first + length] for first in range(0, len(pictures), length))
         return np.concatenate([self.forward(np.ascontiguousarray(part)) for part in parts])
 
     def of_source(self, source: "Source") -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-        """Each usable image's place in `source`, picture and probabilities. The rest join its `skipped`."""
+        """Yield each usable image's index, pixels and probabilities. The rest join `source.skipped`."""
         from ganforge.data.loaders.decoding import decode_all
 
         first = 0
         for chunk in decode_all(source, self.spec, int(np.prod(self.spec.shape)), workers=0):
             source.skipped |= chunk.skipped
-            places = [first + number for number, row in enumerate(chunk.rows) if row[1]]
+            indices = [first + number for number, row in enumerate(chunk.rows) if row[1]]
             pictures = np.frombuffer(chunk.pixels, np.uint8).reshape(-1, *self.spec.shape)
-            yield from zip(places, pictures, self.fitted(pictures) if places else (), strict=True)
+            yield from zip(indices, pictures, self.fitted(pictures) if indices else (), strict=True)
             first += len(chunk.rows)
 
     def of_files(self, paths: list[Path]) -> Iterator[Verdict]:
-        """Files that cannot be used are named after the last verdict."""
+        """Yield a prediction for each image file, and then report the files that cannot be used."""
         from ganforge.data.sources import Source, inputs
 
         skipped: dict[Path, str] = {}
-        files, done = list(inputs.found(paths, skipped)), 0
+        files = list(inputs.found(paths, skipped))
         source = Source("the inputs", list(map(str, files)), [], lambda name: inputs.read(Path(name)))
-        for place, _, probabilities in self.of_source(source) if files else ():
+        done = 0
+        for index, _, probabilities in self.of_source(source) if files else ():
             done += 1
-            yield Verdict(files[place], self.classes[probabilities.argmax()], float(probabilities.max()))
+            yield Verdict(files[index], self.classes[probabilities.argmax()], float(probabilities.max()))
         inputs.report(paths, done, skipped | {Path(name): why for name, why in source.skipped.items()})

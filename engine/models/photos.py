@@ -1,13 +1,12 @@
-"""One file through a paired model: what it holds besides 8-bit pixels comes out the other side."""
+"""Runs a paired model on one image file, and keeps its transparency, resolution and 16-bit levels."""
 
 import io
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image, PngImagePlugin
 
-from ganforge.base.pixels import LUMA, as_image, pixels_of
+from ganforge.base.pixels import as_image, luma, pixels_of
 from ganforge.data.images import deep
 from ganforge.data.images.decode import (
     SIDE_BY_SIDE,
@@ -25,32 +24,29 @@ MARK = "ganforge"  # the key of a PNG's text, and the start of a TIFF's descript
 
 
 def mark_of(path: Path) -> str | None:
-    """What `converted` was given, if it made this file."""
-    with suppress(Exception), Image.open(path, formats=("PNG", "TIFF")) as image:  # anything may be there
-        return image.info.get(MARK) or image.getexif()[ExifTags.Base.ImageDescription].removeprefix(
-            f"{MARK} "
-        )
-    return None
+    """Return the mark that `translate_file` stored in this file. Any other file has another, or None."""
+    try:
+        with Image.open(path, formats=("PNG", "TIFF")) as image:
+            if image.format == "PNG":
+                return image.info.get(MARK)
+            return str(image.getexif().get(ExifTags.Base.ImageDescription)).removeprefix(f"{MARK} ")
+    except (OSError, ValueError, Image.DecompressionBombError):
+        return None
 
 
 def _dpi(image: Image.Image) -> tuple[float, float] | None:
-    """Across and down, once upright. Where a file has none, Pillow reads 1 in a TIFF and 72 in a JPEG."""
-    if (
-        image.info.get("dpi") == (72, 72)
-        and image.format in ("JPEG", "MPO")
-        and not image.info.get("jfif_unit")
-    ):
-        with suppress(Exception):  # broken EXIF
-            return (72, 72) if ExifTags.Base.XResolution in image.getexif() else None
-        return None
+    """Return the upright resolution, across and down. For none, Pillow reads 1 in a TIFF and 72 in a JPEG."""
+    from_exif = image.format in ("JPEG", "MPO") and not image.info.get("jfif_unit")
+    if from_exif and image.info.get("dpi") == (72, 72):  # Pillow has read what it can of the EXIF by now
+        return (72, 72) if ExifTags.Base.XResolution in image.getexif() else None
     across, down = map(float, image.info.get("dpi", (0, 0)))
     if not (1 < across < 1e6 and 1 < down < 1e6):
         return None
     return (down, across) if across != down and orientation(image) > 4 else (across, down)
 
 
-def _fine(raw: bytes, white_level: WhiteLevel) -> np.ndarray | None:
-    """[H, W]: what reading a deeper file at 8 bits takes from its luma, in levels."""
+def _rounding_error(raw: bytes, white_level: WhiteLevel) -> np.ndarray | None:
+    """Return what the luma of a deep file loses when read at 8 bits: [H, W], in levels, or else None."""
     image = open_image(raw)
     colour = deep.is_colour(image)
     if not (colour or deep.is_grey(image)):
@@ -62,28 +58,25 @@ def _fine(raw: bytes, white_level: WhiteLevel) -> np.ndarray | None:
         exact = shown_levels(values * (255 / white), profile)
         return exact - np.rint(exact)
     coarse = (image if as_is else as_image(to_uint8(values, 0, white))).convert("L")
-    return ((_luma(values) if colour else values.astype(np.float32)) * (255 / white)).clip(0, 255) - coarse
+    return ((luma(values) if colour else values.astype(np.float32)) * (255 / white)).clip(0, 255) - coarse
 
 
-def _luma(rgb: np.ndarray) -> np.ndarray:
-    return sum(rgb[..., channel] * np.float32(weight) for channel, weight in enumerate(LUMA))  # type: ignore[return-value]
-
-
-def _deepened(output: np.ndarray, luma: np.ndarray) -> np.ndarray:
-    """uint8 RGB or RGBA as uint16, moved by less than a level to this exact luma."""
-    wide, change = output * np.uint16(257), 257 * (luma - _luma(output))
+def _as_16_bit(output: np.ndarray, exact_luma: np.ndarray) -> np.ndarray:
+    """Return uint8 RGB or RGBA as uint16, moved by less than a level to `exact_luma`."""
+    wide = output * np.uint16(257)
+    change = 257 * (exact_luma - luma(output))
     for channel in range(3):
         wide[..., channel] = np.rint(wide[..., channel] + change).clip(0, 65535)
     return wide
 
 
 def has_pages(raw: bytes) -> bool:
-    """A phone's JPEG may hold a depth map, which is no page."""
+    """Return whether a file has several pages or frames. The depth map in a phone's JPEG does not count."""
     return (image := open_image(raw)).format != "MPO" and getattr(image, "is_animated", False)
 
 
 def _input_columns(model: Translator, raw: bytes) -> slice:
-    """A model that learned from side-by-side pairs takes the input half of a file that is such a pair."""
+    """Return the input half of a side-by-side pair, if the model learned from such, and else all columns."""
     if not (side := model.fitting.get("input_half")):
         return slice(None)
     image = viewed(raw, model.spec(3), False)[0]  # in grey, a colouriser's two halves are the same
@@ -93,26 +86,31 @@ def _input_columns(model: Translator, raw: bytes) -> slice:
     return slice(None)
 
 
-def converted(model: Translator, raw: bytes, tiff: bool, mark: str) -> tuple[bytes, bool]:
-    """The output for an image file, as a PNG or TIFF file, and whether only half of the file was its input.
+def translate_file(model: Translator, raw: bytes, tiff: bool, mark: str) -> tuple[bytes, bool]:
+    """Return the output for an image file, as a PNG or TIFF, and whether only half of it was the input.
 
     Raises `UserError` if the input is unusable.
     """
-    alpha, colours = None, model.task == "colorize"
+    colourises = model.task == "colorize"
     image = viewed(raw, model.spec(model.input_channels), False)[0]
-    header, columns = open_image(raw), _input_columns(model, raw)
-    if colours and header.has_transparency_data:
+    header = open_image(raw)
+    columns = _input_columns(model, raw)
+    alpha = None
+    if colourises and header.has_transparency_data:
         image = viewed(raw, model.spec(4), False)[0]
-        image, alpha = image.convert("L"), pixels_of(image.getchannel("A"))[:, columns]
-    given = pixels_of(image)[:, columns]
-    output = model.translate(given)
-    output = output if alpha is None or alpha.min() == 255 else np.concatenate([output, alpha], 2)
-    dpi, buffer = _dpi(header), io.BytesIO()
+        alpha = pixels_of(image.getchannel("A"))[:, columns]
+        image = image.convert("L")
+    pixels = pixels_of(image)[:, columns]
+    output = model.translate(pixels)
+    if alpha is not None and alpha.min() < 255:
+        output = np.concatenate([output, alpha], 2)
+    dpi = _dpi(header)
+    buffer = io.BytesIO()
     if tiff:
         import tifffile
 
-        if colours and (fine := _fine(raw, model.fitting["white_level"])) is not None:
-            output = _deepened(output, given[..., 0] + fine[:, columns])
+        if colourises and (lost := _rounding_error(raw, model.fitting["white_level"])) is not None:
+            output = _as_16_bit(output, pixels[..., 0] + lost[:, columns])
         grey = output.shape[2] == 1
         tifffile.imwrite(
             buffer, output[..., 0] if grey else output, photometric="minisblack" if grey else "rgb",

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ganforge.base.errors import UserError
-from ganforge.base.pixels import LUMA, as_array, as_image, pixels_of
+from ganforge.base.pixels import as_array, as_image, luma, pixels_of
 from ganforge.data.images.decode import MODES, ImageSpec, viewed
 
 NATIVE_PIXELS = 50_000_000  # for a model trained on patches, whose network runs on every pixel
@@ -22,12 +22,12 @@ class Translator:
     step: int
     backend: str
     fitting: dict[str, Any]  # the data settings that shaped its training images
-    size: tuple[int, int]  # of those: width, height
+    size: tuple[int, int]  # of its training images: width, height
     mean: tuple[float, ...]  # of their targets' channels
     identity: str
 
     def translate(self, image: np.ndarray) -> np.ndarray:
-        """uint8 [H, W] or [H, W, C] of any size, to [H, W, channels]."""
+        """Return uint8 [H, W, channels] for uint8 [H, W] or [H, W, C] of any size."""
         image = np.atleast_3d(as_array(image, "images"))
         if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] not in MODES or not image.size:
             raise UserError(f"expected a uint8 image, [H, W] or [H, W, C], not {image.dtype} {image.shape}")
@@ -38,19 +38,17 @@ class Translator:
         return self.forward(np.ascontiguousarray(image)[None])[0]
 
     def spec(self, channels: int) -> ImageSpec:
-        """Under which an image is read as in training, but keeps its size."""
+        """Return the spec that reads an image as training did, but keeps its size."""
         return ImageSpec(
             (1, 1), channels, "patch", "smooth", self.fitting["background"], self.fitting["white_level"]
         )
 
 
 def untrained(inputs: np.ndarray, mean: tuple[float, ...], task: str) -> dict[str, np.ndarray]:
-    """What can be made of uint8 [..., H, W, C] with no network. A model should beat both."""
+    """Return two baselines that need no network, for uint8 [..., H, W, C]. A model should beat both."""
     levels = np.array(mean, np.float32)
     if task == "colorize":
-        tinted = (
-            (inputs + (levels - levels @ np.array(LUMA, np.float32))).round().clip(0, 255).astype(np.uint8)
-        )
+        tinted = (inputs + (levels - luma(levels))).round().clip(0, 255).astype(np.uint8)
         return {"grey": inputs.repeat(3, -1), "tint": tinted}
     shape = (*inputs.shape[:-1], len(mean))
     same = np.array(as_image(inputs.reshape(-1, *inputs.shape[-2:])).convert(MODES[len(mean)])).reshape(shape)

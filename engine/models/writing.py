@@ -1,30 +1,32 @@
 """`write`: text as a picture, from a model whose classes are characters."""
 
+import itertools
 import re
 import unicodedata
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Iterator
 
 import numpy as np
 
 from ganforge.base.errors import UserError
 from ganforge.base.pixels import as_image, pixels_of
-from ganforge.data.sources.selection import listed
+from ganforge.base.terminal import listed
 from ganforge.export.latents import latents
 from ganforge.models.generator import GRID_PIXELS, Model, check_draw
 
-WANDER = 0.3  # radians from the hand's latent, for a character's second and later appearances
+JITTER = 0.3  # radians from the handwriting's latent, for a character's second and later appearances
 # Training enlarges every mark to fill its cell. These go back to a third of it: (down, across), in thirds.
-MARKS = dict.fromkeys(",.\u3001\u3002\uff0c\uff0e", (2, 0)) | dict.fromkeys(
-    "'\"\u2018\u2019\u201c\u201d", (0, 1)
-)
+MARKS = dict.fromkeys(",.\u3001\u3002\uff0c\uff0e", (2, 0))  # commas and full stops
+MARKS |= dict.fromkeys("'\"\u2018\u2019\u201c\u201d", (0, 1))  # quotation marks
 
 
 def _cells(text: str, classes: tuple[str, ...]) -> list[list[str]]:
     """Return each line's classes and spaces. A word that is a class's whole name is one cell."""
-    known, lengths = set(classes), {len(name) for name in classes} - {1}
+    known = set(classes)
+    lengths = {len(name) for name in classes} - {1}
 
-    def named(character: str) -> str:
-        """A full-width comma may be known only as a plain one. Format characters are invisible."""
+    def class_of(character: str) -> str:
+        """Return the plain form if only that is a class, as of a full-width comma, and "" if invisible."""
         if unicodedata.category(character) == "Cf":
             return ""
         plain = unicodedata.normalize("NFKC", character)
@@ -33,7 +35,7 @@ def _cells(text: str, classes: tuple[str, ...]) -> list[list[str]]:
     def cells(word: str) -> list[str]:
         if word in known:
             return [word]
-        characters = list(filter(None, map(named, word)))
+        characters = list(filter(None, map(class_of, word)))
         if (word := "".join(characters)) in known:
             return [word]
         parts = (word[start : start + length] for length in lengths for start in range(len(word)))
@@ -59,24 +61,24 @@ def _cells(text: str, classes: tuple[str, ...]) -> list[list[str]]:
 
 
 def page(model: Model, text: str, seed: int = 0, truncation: float = 1.0) -> np.ndarray:
-    """uint8 [H, W, C], with a cell for each character. The seed's first latent is the hand."""
+    """Return uint8 [H, W, C], with a cell for each character. The seed's first latent is the handwriting."""
     check_draw(1, seed, truncation)
     if not model.classes:
         raise UserError("this model has no classes; train one on a folder a character, with --recipe glyphs")
-    lines, (width, height) = _cells(text, model.classes), model.size
+    lines = _cells(text, model.classes)
+    width, height = model.size
     columns = max(map(len, lines))
     if len(lines) * columns * width * height > GRID_PIXELS:
         raise UserError(
             f"{len(lines):,} x {columns:,} characters are too many for one picture; split the text"
         )
     places = [(y, x) for y, line in enumerate(lines) for x, each in enumerate(line) if not each.isspace()]
-    numbers, written, repeats = {name: n for n, name in enumerate(model.classes)}, Counter[str](), []
-    for y, x in places:
-        repeats.append(written[lines[y][x]])
-        written[lines[y][x]] += 1
+    label_of = {name: label for label, name in enumerate(model.classes)}
+    labels = np.array([label_of[lines[y][x]] for y, x in places])
+    appearances = defaultdict[int, Iterator[int]](itertools.count)
+    repeats = [next(appearances[label]) for label in labels]
     noise = latents(seed, range(max(repeats) + 1), model.latent)
-    noise[1:] = np.cos(WANDER) * noise[0] + np.sin(WANDER) * noise[1:]
-    labels = np.array([numbers[lines[y][x]] for y, x in places])
+    noise[1:] = np.cos(JITTER) * noise[0] + np.sin(JITTER) * noise[1:]
     glyphs = np.concatenate(list(model.render(truncation * noise[repeats], labels)))
     cells = np.empty((len(lines), height, columns, width, model.channels), np.uint8)
     cells[:] = np.median(glyphs[:, 0], (0, 1))  # the paper, from along their top edges

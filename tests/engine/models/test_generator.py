@@ -126,7 +126,7 @@ def test_many_files_come_in_order_and_in_flat_memory(exported, tmp_path):
     for count in (300, 3000):
         tracemalloc.start()
         paths = sampled(exported, count, tmp_path / str(count), 0, False, False, None, 1.0, "best", "cpu")
-        assert all(path.name == f"seed0-{index:06d}.png" for index, path in enumerate(paths))
+        assert sum(path.name == f"seed0-{index:06d}.png" for index, path in enumerate(paths)) == count
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < peaks[0] + 500_000  # a list of the paths alone would take twice that

@@ -11,6 +11,7 @@ from PIL import Image, ImageOps
 
 import ganforge
 from ganforge import UserError
+from ganforge.models.photos import mark_of
 
 LUMA = [0.299, 0.587, 0.114]
 
@@ -67,6 +68,25 @@ def test_a_rerun_skips_only_what_this_model_made_of_this_file(colorize, colouris
     assert ganforge.colorize(colouriser, photos, tmp_path / "out").finished == 3  # the same model, as a run
     assert written(tmp_path / "out") == ["x-2.png", "x.png", "y-2.png", "y.png"]
     assert stamps == [path.stat().st_mtime_ns for path in (first, mine)]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize("format", ["png", "tiff"])
+def test_a_damaged_file_in_the_output_folder_is_no_error(format, colorize, tmp_path):
+    (output,) = colorize(put(tmp_path / "x.png"), format=format).outputs.values()
+    whole, mark, rng = output.read_bytes(), mark_of(output), np.random.default_rng(0)
+    found = set()
+    for place, byte in zip(rng.integers(300, size=1000), rng.integers(256, size=1000), strict=True):
+        output.write_bytes(whole[:place] + bytes([byte]) + whole[place + 1 :])
+        found.add(mark_of(output))
+    assert len(mark) == 32 and {mark, None} <= found and mark_of(tmp_path) is None
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("exif", [b"garbage", b"II*\0", b"II*\0\xff\xff\xff\x7f", b"MM\0*\0\0\0\x08\0\x09"])
+def test_broken_exif_gives_no_dpi(exif, colorize, tmp_path):
+    (output,) = colorize(put(tmp_path / "x.jpg", exif=b"Exif\0\0" + exif)).outputs.values()
+    assert "dpi" not in Image.open(output).info
 
 
 def test_outputs_inside_the_input_folder_are_not_inputs(colorize, colouriser_file, tmp_path):
