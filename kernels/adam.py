@@ -29,19 +29,19 @@ EPS = 1e-8
 
 
 def starts(weights: Sequence[Tensor]) -> list[int]:
-    """Where each weight begins in a row of the state; last comes P."""
+    """Return the offset of each weight in a row of the state, and last the row's length P."""
     return [0, *itertools.accumulate(cdiv(weight.numel(), BLOCK) * BLOCK for weight in weights)]
 
 
-def _stretches(row: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
-    """Each weight's part of one row of the state, flat."""
+def _slices(row: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
+    """Return each weight's part of one row of the state, flat."""
     return [row[at : at + weight.numel()] for at, weight in zip(starts(weights), weights, strict=False)]
 
 
 def views(row: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
-    """One row of the state, as tensors shaped like the weights. The compiler mishandles `as_strided`."""
+    """Return a row of the state as tensors shaped like the weights. The compiler mishandles `as_strided`."""
     found = []
-    for flat, weight in zip(_stretches(row, weights), weights, strict=True):
+    for flat, weight in zip(_slices(row, weights), weights, strict=True):
         order = sorted(range(weight.dim()), key=weight.stride().__getitem__, reverse=True)
         stored = flat.view([weight.shape[dim] for dim in order])
         found.append(stored.permute([order.index(dim) for dim in range(weight.dim())]))
@@ -55,8 +55,8 @@ def reference(
     def stored(tensor: Tensor) -> Tensor:
         return tensor.as_strided((tensor.numel(),), (1,))
 
-    masters, ms, vs = (_stretches(row, weights) for row in state[:3])
-    grads = [stored(_laid_like(w, grad)).to(state.dtype) for w, grad in zip(weights, grads, strict=True)]
+    masters, ms, vs = (_slices(row, weights) for row in state[:3])
+    grads = [stored(_with_strides_of(w, g)).to(state.dtype) for w, g in zip(weights, grads, strict=True)]
     if beta2 is None:
         for m, grad in zip(ms, grads, strict=True):
             m.lerp_(grad if scale is None else torch.where(scale == 0, m, grad / scale), 1 - beta1)
@@ -76,8 +76,8 @@ def reference(
 
 
 @jit
-def _filled(x: tl.tensor) -> tl.tensor:
-    """1 - exp(x), by its series where the difference would cancel."""
+def _one_minus_exp(x: tl.tensor) -> tl.tensor:
+    """Return 1 - exp(x), by its series where the difference would cancel."""
     return tl.where(x > -0.02, -x * (1 + x / 2 + x * x / 6), 1 - tl.exp(x))
 
 
@@ -95,18 +95,19 @@ def _adam(
     for i in tl.static_range(len(grads)):
         if (start >= STARTS[i]) & (start < STARTS[i + 1]):
             g = tl.load(grads[i] + (at - STARTS[i]), at - STARTS[i] < SIZES[i], 0.0).to(tl.float32)
-    sound = True
+    finite = True
     if scale is not None:
-        sound = tl.load(scale) != 0
-        g /= tl.where(sound, tl.load(scale), 1.0)
-    if sound:
+        finite = tl.load(scale) != 0
+        g /= tl.where(finite, tl.load(scale), 1.0)
+    if finite:
         m += (1 - BETA1) * (g - m)
         if BETA2 is None:
             master -= tl.load(lr) * m
         else:
             t = tl.load(step)
             v += (1 - BETA2) * (g * g - v)
-            master -= tl.load(lr) / _filled(t * LOG1) * m / (tl.sqrt(v / _filled(t * LOG2)) + EPS)
+            step_size = tl.load(lr) / _one_minus_exp(t * LOG1)
+            master -= step_size * m / (tl.sqrt(v / _one_minus_exp(t * LOG2)) + EPS)
         if CLIP > 0:
             master = tl.clamp(master, -CLIP, CLIP, tl.PropagateNan.ALL)
         tl.store(state + at, master)
@@ -120,7 +121,7 @@ def _adam(
             tl.store(weights[i] + (at - STARTS[i]), master, at - STARTS[i] < SIZES[i])
 
 
-def _laid_like(weight: Tensor, grad: Tensor) -> Tensor:
+def _with_strides_of(weight: Tensor, grad: Tensor) -> Tensor:
     same = all(a == b or n == 1 for a, b, n in zip(grad.stride(), weight.stride(), weight.shape, strict=True))
     return grad if same else torch.empty_like(weight, dtype=grad.dtype).copy_(grad)
 
@@ -130,12 +131,12 @@ def _update(
     rate: Tensor | None, scale: Tensor | None, beta1: float, beta2: float | None, triton: bool,
     clip: float = 0.0,
 ) -> None:  # fmt: skip
-    """`step` counts this update. `scale` divides the gradients; 0 skips them, as having overflowed."""
+    """Update in place. `step` counts this update. `scale` divides the gradients, and 0 skips an overflow."""
     if not triton:
         return reference(grads, weights, state, step, lr, rate, scale, beta1, beta2, clip)
     logs = [math.log(beta or 1e-30) for beta in (beta1, beta2)]
     layout = tuple(starts(weights)), tuple(weight.numel() for weight in weights)
-    tensors = (tuple(map(_laid_like, weights, grads)), tuple(weights), state, step, lr, rate, scale)
+    tensors = (tuple(map(_with_strides_of, weights, grads)), tuple(weights), state, step, lr, rate, scale)
     grid = (state.shape[1] // BLOCK,)
     launch(_adam, grid, state.device, *tensors, *logs, beta1, beta2, EPS, clip, *layout, BLOCK)
 
@@ -144,5 +145,5 @@ _op = torch.library.custom_op("ganforge::adam", _update, mutates_args=["weights"
 
 
 def adam(*arguments: Any) -> None:
-    """As `_update`. Only a trace needs the custom op, whose first call imports the compiler."""
+    """Call `_update`. Only a trace needs the custom op, whose first call imports the compiler."""
     (_op if traced(arguments[2]) else _update)(*arguments)

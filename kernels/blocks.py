@@ -25,8 +25,9 @@ def _autocast(x: Tensor) -> bool:
 def _convolved(
     conv: Convolution, x: Tensor, kernels: Kernels, twice: bool, slope: float | None = None
 ) -> Tensor:
-    """And with a `slope` rectified, before the result is a view, on which autograd would copy thrice."""
-    weight, bias, triton = conv.weight, conv.bias, kernels == "triton"
+    """Return conv(x), and with a `slope` its leaky ReLU, which on the view would cost three copies."""
+    weight, bias = conv.weight, conv.bias
+    triton = kernels == "triton"
     steps = conv.stride[0], int(conv.padding[0]), conv.output_padding[0] if conv.transposed else None
     ours = triton or twice or traced(x) or has_forms(tuple(geometry_of(x, weight, *steps)), len(x), x.dtype)
     if ours:
@@ -53,7 +54,7 @@ class ConvBlock(nn.Sequential):
         self.describe()
 
     def describe(self) -> tuple[Settings, list[Tensor], list[Tensor]]:
-        """Settings, parameters and running statistics, as the chain ops take them."""
+        """Return settings, parameters and running statistics, as the chain ops take them."""
         conv, rest = self[0], list(self)[1:]
         norm = rest.pop(0) if rest and isinstance(rest[0], nn.BatchNorm2d) else None
         act = rest.pop() if rest and isinstance(rest[-1], (nn.ReLU, nn.LeakyReLU, nn.Tanh)) else None
@@ -83,19 +84,19 @@ class ConvBlock(nn.Sequential):
         return settings, parameters, running
 
     def unfused(self, parts: list[Tensor], kernels: Kernels, twice: bool = False) -> list[Tensor]:
-        """Each part is normalised alone. Differentiable to any order."""
+        """Run the layers one by one, normalising each part alone. This is differentiable to any order."""
         layers: list[Any] = list(self)
         conv, first = layers.pop(0), parts[0]
-        weights = conv.in_channels * conv.out_channels * math.prod(conv.kernel_size)
-        at_risk = first.is_cpu and torch.is_grad_enabled() and first.dim() == 4 and unsound(conv)
-        if kernels == "torch" and not at_risk:
+        filter_size = conv.in_channels * conv.out_channels * math.prod(conv.kernel_size)
+        onednn_bug = first.is_cpu and torch.is_grad_enabled() and first.dim() == 4 and unsound(conv)
+        if kernels == "torch" and not onednn_bug:
             if conv.bias is not None and conv.bias.dtype != first.dtype and not _autocast(first):
                 conv = partial(functional_call, conv, {"bias": conv.bias.to(first.dtype)})  # kept in fp32
             parts = [conv(x) for x in parts]
         elif len(layers) == 1 and getattr(layers[0], "inplace", False):
             slope = getattr(layers.pop(), "negative_slope", 0.0)
             parts = [_convolved(conv, x, kernels, twice, slope) for x in parts]
-        elif len(parts) > 1 and weights >= first.numel():
+        elif len(parts) > 1 and filter_size >= first.numel():
             # Two copies cost less than preparing so large a filter again.
             parts = list(_convolved(conv, torch.cat(parts), kernels, twice).chunk(len(parts)))
         else:
@@ -111,7 +112,7 @@ class ConvBlock(nn.Sequential):
 
 
 class ConvTransposeBNReLU(ConvBlock):
-    """A generator's block. The defaults double the height and width."""
+    """This is a generator's block. The defaults double the height and width."""
 
     def __init__(
         self, in_channels: int, out_channels: int, kernel_size: int | tuple[int, int] = 4, stride: int = 2,
@@ -124,7 +125,7 @@ class ConvTransposeBNReLU(ConvBlock):
 
 
 class ConvBNLeakyReLU(ConvBlock):
-    """A discriminator's block. The defaults halve the height and width."""
+    """This is a discriminator's block. The defaults halve the height and width."""
 
     def __init__(
         self, in_channels: int, out_channels: int, kernel_size: int | tuple[int, int] = 4, stride: int = 2,
@@ -135,7 +136,7 @@ class ConvBNLeakyReLU(ConvBlock):
 
 
 class BlockChain(nn.Sequential):
-    """Blocks in a row, fused across their borders too. Its `kernels` overrides theirs."""
+    """Runs blocks in a row, fused across their borders too. Its `kernels` overrides theirs."""
 
     kernels: Kernels = "auto"
 
@@ -154,33 +155,35 @@ def run_blocks(blocks: Sequence[ConvBlock], x: Tensor, groups: int, twice: bool,
     dtype = torch.get_autocast_dtype(x.device.type) if _autocast(x) else x.dtype
     modes = {layer.training for block in blocks for layer in block if isinstance(layer, nn.BatchNorm2d)}
     groups = groups if modes else 1  # they matter only to a BatchNorm
-    why_not = None if kernels == "torch" or x.is_meta else obstacle(x.device, dtype)
+    blocker = None if kernels == "torch" or x.is_meta else obstacle(x.device, dtype)
     if False in modes and (True in modes or torch.is_grad_enabled()):
-        why_not = "a BatchNorm in eval mode is fused only for inference, under torch.no_grad()"
+        blocker = "a BatchNorm in eval mode is fused only for inference, under torch.no_grad()"
     if x.dim() != 4 or x.numel() == 0:
-        why_not = "the kernels need a batch of at least one image"
-    if kernels == "triton" and why_not:
-        raise RuntimeError(f"cannot run the Triton kernels: {why_not}")
+        blocker = "the kernels need a batch of at least one image"
+    if kernels == "triton" and blocker:
+        raise RuntimeError(f"cannot run the Triton kernels: {blocker}")
     if kernels == "auto" and x.is_cpu:
         eager_training = blocks[0][0].training and not torch.compiler.is_compiling()
         kernels = "cpu" if eager_training and x.dim() == 4 and x.numel() > 0 else "torch"
     elif kernels == "auto":
-        kernels = "torch" if why_not or x.is_meta else "triton"
+        kernels = "torch" if blocker or x.is_meta else "triton"
 
     if kernels != "triton" or twice:
         # Only the layers up to the last BatchNorm take the groups apart.
-        normed = [n for n, block in enumerate(blocks, 1) if any(isinstance(m, nn.BatchNorm2d) for m in block)]
-        apart = normed[-1] if groups > 1 else 0
-        parts = list(x.to(dtype).chunk(groups)) if apart else [x.to(dtype)]
+        with_norm = [
+            n for n, block in enumerate(blocks, 1) if any(isinstance(m, nn.BatchNorm2d) for m in block)
+        ]
+        last_split = with_norm[-1] if groups > 1 else 0
+        parts = list(x.to(dtype).chunk(groups)) if last_split else [x.to(dtype)]
         for number, block in enumerate(blocks, 1):
             parts = block.unfused(parts, kernels, twice)
-            parts = [torch.cat(parts)] if number == apart else parts
+            parts = [torch.cat(parts)] if number == last_split else parts
         return parts[0]
 
     settings, parameters, running = [], [], []
     for block in blocks:
-        own, (weight, *vectors), statistics = block.describe()
-        settings += [float(value) for value in own]
+        block_settings, (weight, *vectors), statistics = block.describe()
+        settings += [float(value) for value in block_settings]
         parameters += [weight.to(dtype), *vectors]
         running += statistics
     x = x.permute(0, 2, 3, 1).to(dtype).contiguous()

@@ -1,7 +1,6 @@
 """Finds the blocks in a model that was written without them."""
 
 from collections import OrderedDict
-from contextlib import suppress
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,25 +11,26 @@ from .blocks import ConvBlock, Kernels, run_blocks
 CONVOLUTIONS, ACTIVATIONS = (nn.Conv2d, nn.ConvTranspose2d), (nn.ReLU, nn.LeakyReLU, nn.Tanh)
 
 
-def _hooked(module: nn.Module) -> bool:
+def _has_hooks(module: nn.Module) -> bool:
     hooks = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
     return any(getattr(module, each) for each in hooks)
 
 
-def _block(layers: list[Any]) -> ConvBlock | None:
-    """The one that these layers start with."""
+def _leading_block(layers: list[Any]) -> ConvBlock | None:
+    """Return the block that these layers start with, or None."""
     taken: list[Any] = []
     for kinds in (CONVOLUTIONS, (nn.BatchNorm2d,), ACTIVATIONS):
-        taken += [each for each in layers[len(taken) :][:1] if type(each) in kinds and not _hooked(each)]
+        taken += [each for each in layers[len(taken) :][:1] if type(each) in kinds and not _has_hooks(each)]
         if not taken:
             return None
-    with suppress(ValueError):
+    try:
         return ConvBlock(*taken)
-    return None
+    except ValueError:  # the kernels do not support these layers' options
+        return None
 
 
 class Fused(nn.Sequential):
-    """An `nn.Sequential`, with the same state, whose runs of blocks are computed as a `BlockChain` is."""
+    """Stands in for an `nn.Sequential`, with the same state, and runs its blocks as a `BlockChain` does."""
 
     kernels: Kernels = "auto"
 
@@ -39,7 +39,7 @@ class Fused(nn.Sequential):
         self.parts: list[list[ConvBlock] | nn.Module] = []  # not submodules: they hold the same layers
         rest = list(self)
         while rest:
-            if (block := _block(rest)) is None:
+            if (block := _leading_block(rest)) is None:
                 self.parts.append(rest.pop(0))
                 continue
             del rest[: len(block)]
@@ -60,8 +60,8 @@ class Fused(nn.Sequential):
 
 
 def fuse(model: nn.Module) -> nn.Module:
-    """Replaces each `nn.Sequential` in `model` by a `Fused` one, and returns it. Do this last."""
+    """Replace each `nn.Sequential` in `model` by a `Fused` one, and return it. Do this last."""
     for name, child in list(model.named_children()):
         setattr(model, name, fuse(child))
-    plain = type(model) is nn.Sequential and not _hooked(model)
+    plain = type(model) is nn.Sequential and not _has_hooks(model)
     return Fused(OrderedDict(model._modules)) if plain else model

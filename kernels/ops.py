@@ -21,7 +21,7 @@ def _job(kind: Any, a: Tensor, b: Tensor, geometry: list[int]) -> Pass:
 
 @torch.library.custom_op("ganforge::conv_pass", mutates_args=[])
 def conv_pass(kind: str, a: Tensor, b: Tensor, geometry: list[int]) -> Tensor:
-    """Operands and geometry are those of `shapes.py`."""
+    """Run one pass on the Triton kernels. Operands and geometry are those of `shapes.py`."""
     job = _job(kind, a, b, geometry)
     to = Outputs(a.new_empty(job.shapes[2]))
     returned = passes.run(job, passes.aligned(a), passes.aligned(b), to)
@@ -34,7 +34,7 @@ def _(kind: str, a: Tensor, b: Tensor, geometry: list[int]) -> Tensor:
 
 
 def awaited(ctx: Any, index: int) -> bool:
-    """Whether the running backward pass uses the gradient of a function's tensor input number `index`.
+    """Return whether the running backward pass uses the gradient of tensor input number `index`.
 
     `needs_input_grad` says only that some pass might: a gradient penalty would pay for the weights' too.
     """
@@ -46,14 +46,15 @@ def awaited(ctx: Any, index: int) -> bool:
         return True
 
 
-class _Differentiable(torch.autograd.Function):
-    """The CPU's forms go round the custom op, whose dispatch costs as much as a small layer."""
+class _ConvPass(torch.autograd.Function):
+    """Runs a pass whose gradients are passes. The CPU skips the custom op, whose dispatch is slow."""
 
     @staticmethod
     def forward(
         ctx: Any, kind: str, a: Tensor, b: Tensor, bias: Tensor | None, geometry: list[int], triton: bool
     ) -> Tensor:
-        ctx.job, ctx.rest = _job(kind, a, b, geometry), (None, geometry, triton)
+        ctx.job = _job(kind, a, b, geometry)
+        ctx.rest = (None, geometry, triton)
         bias = None if bias is None else bias.to(a.dtype)
         if triton:
             out, filters = cpu.biased(conv_pass(kind, a, b, geometry), bias), None
@@ -64,16 +65,17 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (a, b, filters), (first, second) = ctx.saved_tensors, OPERANDS[ctx.job.kind]
-        known = {first: a, second: b, ctx.job.kind: (grad := grad.contiguous())}
+        a, b, filters = ctx.saved_tensors
+        first, second = OPERANDS[ctx.job.kind]
+        operands = {first: a, second: b, ctx.job.kind: (grad := grad.contiguous())}
         wanted = [ctx.needs_input_grad[1 + index] and awaited(ctx, index) for index in range(3)]
         kinds = [kind for kind, each in zip((first, second), wanted, strict=False) if each]
         if filters is not None and not torch.is_grad_enabled():
-            grads = cpu.gradients(ctx.job, kinds, known, filters)
+            grads = cpu.gradients(ctx.job, kinds, operands, filters)
         else:
-            grads = {k: _Differentiable.apply(k, *[known[n] for n in OPERANDS[k]], *ctx.rest) for k in kinds}
-        of_bias = grad.sum((0, 1)).sum(0) if wanted[2] else None  # whole rows first
-        return None, grads.get(first), grads.get(second), of_bias, None, None
+            grads = {k: _ConvPass.apply(k, *[operands[n] for n in OPERANDS[k]], *ctx.rest) for k in kinds}
+        bias_grad = grad.sum((0, 1)).sum(0) if wanted[2] else None  # whole rows first
+        return None, grads.get(first), grads.get(second), bias_grad, None, None
 
 
 class _Rectify(torch.autograd.Function):
@@ -90,14 +92,14 @@ class _Rectify(torch.autograd.Function):
 
 
 def rectify_(x: Tensor, slope: float, twice: bool) -> Tensor:
-    """A leaky ReLU in place. PyTorch's second derivative of it sends zeros back through every layer below."""
+    """Apply a leaky ReLU in place. `twice` avoids PyTorch's second derivative, which backpropagates zeros."""
     return _Rectify.apply(x, slope) if twice else F.leaky_relu_(x, slope)
 
 
 def geometry_of(
     x: Tensor, weight: Tensor, stride: int, padding: int, output_padding: int | None
 ) -> list[int]:
-    """x: [N, C, H, W]. An `output_padding` makes the convolution a transposed one."""
+    """Return the fields of a `Geometry` for x: [N, C, H, W]. An `output_padding` makes it transposed."""
     (k, c, r, s), (h, w) = weight.shape, x.shape[2:]
     if output_padding is not None:
         h, w = (large_side(n, taps, stride, padding, output_padding) for n, taps in ((h, r), (w, s)))
@@ -108,15 +110,15 @@ def convolve(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, padding: int, output_padding: int | None,
     triton: bool,
 ) -> Tensor:  # fmt: skip
-    """[N, C, H, W] to [N, H, W, C], in the type of `x`."""
+    """Return the convolution of [N, C, H, W] as [N, H, W, C], in the type of `x`."""
     kind = "down" if output_padding is None else "up"
     geometry = geometry_of(x, weight, stride, padding, output_padding)
     x, weight = x.permute(0, 2, 3, 1), weight.permute(0, 2, 3, 1).to(x.dtype)
-    return _Differentiable.apply(kind, x, weight, bias, geometry, triton)
+    return _ConvPass.apply(kind, x, weight, bias, geometry, triton)
 
 
 def conv2d(x: Tensor, weight: Tensor, *, stride: int = 1, padding: int = 0) -> Tensor:
-    """As `torch.nn.functional.conv2d`, in the type of `x`, on the Triton kernels wherever they can run."""
+    """Compute `torch.nn.functional.conv2d` in the type of `x`, on Triton wherever it runs."""
     if obstacle(x.device, x.dtype):
         return F.conv2d(x, weight.to(x.dtype), None, stride, padding)
     return convolve(x, weight, None, stride, padding, None, triton=True).permute(0, 3, 1, 2)
@@ -125,7 +127,7 @@ def conv2d(x: Tensor, weight: Tensor, *, stride: int = 1, padding: int = 0) -> T
 def conv_transpose2d(
     x: Tensor, weight: Tensor, *, stride: int = 1, padding: int = 0, output_padding: int = 0
 ) -> Tensor:
-    """The same for `torch.nn.functional.conv_transpose2d`."""
+    """Compute `torch.nn.functional.conv_transpose2d` in the type of `x`, on Triton wherever it runs."""
     if obstacle(x.device, x.dtype):
         return F.conv_transpose2d(x, weight.to(x.dtype), None, stride, padding, output_padding)
     return convolve(x, weight, None, stride, padding, output_padding, triton=True).permute(0, 3, 1, 2)

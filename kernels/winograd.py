@@ -38,7 +38,7 @@ Tile = tuple[int, ...]  # its height and width, in small pixels
 
 
 class Axis(NamedTuple):
-    """How one tensor's rows, or its columns, reach the points."""
+    """Describes the transform of one tensor's rows, or of its columns, to the points."""
 
     cells: int
     terms: int  # of the polynomial that is evaluated. With 0, the map is the transpose of interpolating.
@@ -49,7 +49,7 @@ class Axis(NamedTuple):
     pad: int = 0
 
     def entries(self) -> tuple[np.ndarray, ...]:
-        """The rows, columns and values of its matrix. Rows run over [tiles, cells, stride]."""
+        """Return the rows, columns and values of its matrix. Rows run over [tiles, cells, stride]."""
         terms = self.terms or self.cells
         values = np.vstack([np.vander(POINTS[: self.cells - 1], terms, True), np.eye(terms)[-1]])
         matrix = values if self.terms else np.linalg.inv(values).T
@@ -60,7 +60,7 @@ class Axis(NamedTuple):
 
 
 def _axes(kind: str, g: Geometry, tile: Tile) -> list[Axis]:
-    """Of the tensor that this kind of pass returns."""
+    """Return the vertical and horizontal axes of the tensor that this kind of pass computes."""
     found = []
     for large, small, taps, m in ((g.H, g.P, g.R, tile[0]), (g.W, g.Q, g.S, tile[1])):
         terms, tiles = cdiv(taps, g.stride), cdiv(small, m)
@@ -74,8 +74,8 @@ def _axes(kind: str, g: Geometry, tile: Tile) -> list[Axis]:
     return found
 
 
-class Sweep(NamedTuple):
-    """A sparse matrix, as `embedding_bag` takes it."""
+class SparseMap(NamedTuple):
+    """Multiplies by a sparse matrix in CSR form, through `embedding_bag`."""
 
     width: int
     columns: Tensor
@@ -87,41 +87,43 @@ class Sweep(NamedTuple):
         return torch.embedding_bag(x, self.columns, self.starts, False, 0, False, self.values, True)[0]
 
 
-def _sweep(axis: Axis, places: np.ndarray, back: bool) -> Sweep:
-    """Maps each line along `axis`. `places` is [lines, the matrix's rows], and says where those go."""
+def _sparse_map(axis: Axis, places: np.ndarray, transpose: bool) -> SparseMap:
+    """Return the map of each line along `axis`. `places`, [lines, the matrix's rows], says where those go."""
     rows, columns, values = axis.entries()
     lines = np.arange(len(places) * axis.length).reshape(len(places), -1)
     ends = [(places[:, rows].ravel(), places.size), (lines[:, columns].ravel(), lines.size)]
-    (rows, height), (columns, width) = ends[::-1] if back else ends
+    (rows, height), (columns, width) = ends[::-1] if transpose else ends
     order, starts = np.argsort(rows, kind="stable"), np.r_[0, np.bincount(rows, minlength=height).cumsum()]
     parts = columns[order].astype(np.int32), starts.astype(np.int32), values[order % len(values)]
-    return Sweep(width, *map(torch.from_numpy, parts))
+    return SparseMap(width, *map(torch.from_numpy, parts))
 
 
-def _sweeps(g: Geometry, kind: str, tile: Tile, count: int, back: bool) -> tuple[Sweep, Sweep]:
-    """Of `count` images or filters: first down the rows, and then across. Or its transpose, in its order."""
+def _sparse_maps(
+    g: Geometry, kind: str, tile: Tile, count: int, transpose: bool
+) -> tuple[SparseMap, SparseMap]:
+    """Return the vertical and horizontal maps of `count` images or filters, in the order of their use."""
     down, across = _axes(kind, g, tile)
     shape = (down.cells, across.cells, count, down.tiles, across.tiles, down.stride, across.stride)
     places = np.arange(math.prod(shape)).reshape(shape).transpose(2, 3, 0, 5, 4, 1, 6)
     lines = np.arange(math.prod(places.shape[:4]))
-    first = _sweep(down, lines.reshape(count, -1), back)
-    second = _sweep(across, places.reshape(len(lines), -1), back)
-    return (second, first) if back else (first, second)
+    first = _sparse_map(down, lines.reshape(count, -1), transpose)
+    second = _sparse_map(across, places.reshape(len(lines), -1), transpose)
+    return (second, first) if transpose else (first, second)
 
 
 @lru_cache(256)
-def _of_layer(*_: int) -> Callable[[Geometry], Callable[..., tuple[Sweep, Sweep]]]:
-    """Maps can be as large as an image's activations, so a layer keeps those of its latest sizes only."""
-    return lru_cache(SIZES_KEPT)(lambda g: lru_cache(64)(partial(_sweeps, g)))
+def _of_layer(*_: int) -> Callable[[Geometry], Callable[..., tuple[SparseMap, SparseMap]]]:
+    """Return a layer's cache of maps. They can be as large as activations, so it keeps only recent sizes."""
+    return lru_cache(SIZES_KEPT)(lambda g: lru_cache(64)(partial(_sparse_maps, g)))
 
 
-def _map(kind: str, g: Geometry, tile: Tile, count: int, back: bool) -> tuple[Sweep, Sweep]:
-    return _of_layer(g.C, g.K, g.R, g.S, g.stride)(g)(kind, tile, count, back)
+def _map(kind: str, g: Geometry, tile: Tile, count: int, transpose: bool) -> tuple[SparseMap, SparseMap]:
+    return _of_layer(g.C, g.K, g.R, g.S, g.stride)(g)(kind, tile, count, transpose)
 
 
 @lru_cache(4096)
 def _sizes(g: Geometry, tile: Tile) -> tuple[int, int, int]:
-    """Points, an image's tiles, and the large map's channels at a point."""
+    """Return the number of points, an image's tiles, and the large map's channels at a point."""
     down, across = _axes("up", g, tile)
     return down.cells * across.cells, down.tiles * across.tiles, g.stride**2 * g.C
 
@@ -132,47 +134,48 @@ def mapped(kind: str, x: Tensor, g: Geometry, tile: Tile) -> Tensor:
     return second(first(x.detach())).view(points, -1, g.K if kind == "down" else channels)
 
 
-def _returned(kind: str, points: Tensor, g: Geometry, tile: Tile, count: int) -> Tensor:
+def _from_points(kind: str, points: Tensor, g: Geometry, tile: Tile, count: int) -> Tensor:
     first, second = _map(kind, g, tile, count, True)
     return second(first(points)).view(count, *Pass(kind, g, count, points.dtype).shapes[2][1:])  # type: ignore[arg-type]
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
-    """With `out`, autocast leaves it in fp32."""
+    """Return the batched product. Giving `out` keeps it in fp32 under autocast."""
     return torch.bmm(a, b, out=a.new_empty(*a.shape[:2], b.shape[2]))
 
 
-def run(kinds: Collection[str], g: Geometry, tile: Tile, known: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Several passes share their maps. `known` names operands by their passes. Its weight is `mapped`."""
+def run(kinds: Collection[str], g: Geometry, tile: Tile, operands: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return several passes, which share their maps. `operands` go by kind, and their weight is `mapped`."""
     points, tiles, channels = _sizes(g, tile)
     needed = [name for name in ("up", "down") if set(kinds) - {name}]
-    batch = len(known[needed[0]])
+    batch = len(operands[needed[0]])
     at_once = max(g.K, POINTS_AT_ONCE // (points * (channels + g.K)))  # tiles; wide filters need more
     chunk = cdiv(batch, max(1, round(batch * tiles / at_once)))
     parts: dict[str, list[Tensor]] = {kind: [] for kind in kinds}
     for start in range(0, batch, chunk):
-        at = {name: mapped(name, known[name][start : start + chunk], g, tile) for name in needed}
+        at = {name: mapped(name, operands[name][start : start + chunk], g, tile) for name in needed}
         for kind, found in parts.items():
             if kind != "weight":
-                a, b = (at["up"], known["weight"].mT) if kind == "down" else (at["down"], known["weight"])
-                found.append(_returned(kind, _product(a, b), g, tile, min(chunk, batch - start)))
+                weight = operands["weight"]
+                a, b = (at["up"], weight.mT) if kind == "down" else (at["down"], weight)
+                found.append(_from_points(kind, _product(a, b), g, tile, min(chunk, batch - start)))
             elif found:
                 found[0].baddbmm_(at["down"].mT, at["up"])
             else:
                 found.append(_product(at["down"].mT, at["up"]))
     if "weight" in parts:
-        parts["weight"] = [_returned("weight", parts["weight"][0], g, tile, g.K)]
+        parts["weight"] = [_from_points("weight", parts["weight"][0], g, tile, g.K)]
     return {kind: torch.cat(each) if len(each) > 1 else each[0] for kind, each in parts.items()}
 
 
 def suits(dtype: torch.dtype) -> bool:
-    """With AVX-512 oneDNN outruns the matrix products, and in 16 bits the maps magnify rounding tenfold."""
+    """Return whether this can pay: with AVX-512 oneDNN is faster, and 16 bits magnify rounding tenfold."""
     return dtype == torch.float32 and AVX2_ALONE
 
 
 @lru_cache(4096)
 def best_tile(job: Pass) -> Tile | None:
-    """None where oneDNN's direct form is the faster."""
+    """Return the cheapest tile, or None where oneDNN's direct form is faster."""
     g = job.g
     if not suits(job.dtype) or g.dense:
         return None

@@ -1,6 +1,6 @@
 """Finds generated images that repeat a training image, also when shifted, mirrored, blurred or brightened.
 
-Three descriptions each propose the nearest training images, and pixels decide: a copy matches one of them
+Three descriptors each propose the nearest training images, and pixels decide: a copy matches one of them
 closely, also in its detail, and far better than it matches the rest. The second condition spares a plain sky
 over plain ground, and the third spares sets whose images are all alike.
 """
@@ -15,10 +15,10 @@ from ganforge.metrics.distances import nearest
 
 SIDE = 64  # the longer side of the grey thumbnails that are compared
 COARSE = 12  # the side of the layout, and of the band of low frequencies
-CANDIDATES = 8  # from each description
+CANDIDATES = 8  # from each descriptor
 MARGIN = 1 / 6  # of a side: the longest shift
-MISMATCH = 0.1  # the most that a copy has of 1 - correlation
-CONTRAST = 0.1  # and of that over the other candidates'
+MAX_MISMATCH = 0.1  # a copy's 1 - correlation is under this
+MAX_RATIO = 0.1  # and under this share of the median candidate's
 
 
 class Matches(NamedTuple):
@@ -28,17 +28,17 @@ class Matches(NamedTuple):
 
 
 def thumbnails(grey: Tensor) -> Tensor:
-    """Grey levels [N, H, W] as uint8 [N, h, w], softened because a generator's copies are blurred."""
+    """Return grey levels [N, H, W] as uint8 [N, h, w], blurred because a generator's copies are."""
     scale = min(SIDE / max(grey.shape[1:]), 1)
     size = [max(round(side * scale), 1) for side in grey.shape[1:]]
     small = F.interpolate(grey[:, None], size, mode="bilinear", antialias=True)
-    bell = torch.tensor([1.0, 4, 6, 4, 1]) / 16
-    soft = F.conv2d(F.pad(small, (2, 2, 2, 2), "replicate"), torch.outer(bell, bell)[None, None])
+    binomial = torch.tensor([1.0, 4, 6, 4, 1]) / 16
+    soft = F.conv2d(F.pad(small, (2, 2, 2, 2), "replicate"), torch.outer(binomial, binomial)[None, None])
     return soft[:, 0].round().byte()
 
 
-def _outlines(pixels: Tensor) -> tuple[Tensor, Tensor]:
-    """What finds the line drawings that features miss: a layout survives blur, and a spectrum a shift."""
+def _descriptors(pixels: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a coarse layout and a spectrum, to find blurred or shifted drawings that features miss."""
     layouts, spectra = [], []
     for part in pixels.split(1024):
         part = part - part.float().mean((1, 2), keepdim=True)
@@ -49,40 +49,44 @@ def _outlines(pixels: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _correlations(images: Tensor, candidates: Tensor) -> Tensor:
-    """[N, h, w] and [N, K, h, w] -> [N, K]: of each image's middle, at its best place and facing."""
+    """Return [N, K] for [N, h, w] and [N, K, h, w]: each centre's best correlation, shifted or flipped."""
     h, w = size = images.shape[1:]
     top, left = int(h * MARGIN), int(w * MARGIN)
     middle = images[:, None, top : h - top, left : w - left].float()
     middle = F.normalize((middle - middle.mean((2, 3), keepdim=True)).flatten(2), dim=2).view_as(middle)
     candidates = candidates - candidates.float().mean((2, 3), keepdim=True)
 
-    def slide(spectrum: Tensor, window: Tensor) -> Tensor:
+    def correlate(spectrum: Tensor, window: Tensor) -> Tensor:
         sums = torch.fft.irfft2(spectrum * torch.fft.rfft2(window, size).conj(), size)
         return sums[..., : 2 * top + 1, : 2 * left + 1]
 
-    spectrum, ones = torch.fft.rfft2(candidates), torch.ones(middle.shape[2:])
-    energy = slide(torch.fft.rfft2(candidates.square()), ones) - slide(spectrum, ones).square() / ones.numel()
-    products = torch.maximum(slide(spectrum, middle), slide(spectrum, middle.flip(3)))
+    spectrum = torch.fft.rfft2(candidates)
+    ones = torch.ones(middle.shape[2:])
+    sums, squares = correlate(spectrum, ones), correlate(torch.fft.rfft2(candidates.square()), ones)
+    energy = squares - sums.square() / ones.numel()
+    products = torch.maximum(correlate(spectrum, middle), correlate(spectrum, middle.flip(3)))
     return (products / energy.clamp(min=ones.numel()).sqrt()).amax((2, 3))  # a flat window matches nothing
 
 
-def _detail(pixels: Tensor) -> Tensor:
+def _high_pass(pixels: Tensor) -> Tensor:
     pixels = pixels.float()
     around = F.avg_pool2d(F.pad(pixels, (4, 4, 4, 4), "replicate"), 9, 1)
     return 4 * (pixels - around)  # scaled, so that faint detail does not count as flat
 
 
 def match(features: Tensor, pixels: Tensor, real_features: Tensor, real_pixels: Tensor) -> Matches:
-    """`pixels` and `real_pixels` are thumbnails."""
-    views = zip((features, *_outlines(pixels)), (real_features, *_outlines(real_pixels)), strict=True)
+    """Return each generated image's best match. `pixels` and `real_pixels` are `thumbnails`."""
+    views = zip((features, *_descriptors(pixels)), (real_features, *_descriptors(real_pixels)), strict=True)
     near = torch.cat([nearest(ours, real, min(CANDIDATES, len(real)))[1].cpu() for ours, real in views], 1)
     parts = zip(pixels.split(16), near.split(16), strict=True)
     correlations = torch.cat([_correlations(part, real_pixels[rows]) for part, rows in parts])
     best, column = correlations.max(1)
-    usual = correlations.median(1).values  # the median, because the data may hold an image several times
-    copied = 1 - best < (CONTRAST * (1 - usual)).clamp(max=MISMATCH)
+    median = correlations.median(
+        1
+    ).values  # not the second best, because the data may hold an image several times
+    copied = 1 - best < (MAX_RATIO * (1 - median)).clamp(max=MAX_MISMATCH)
     source = near.gather(1, column[:, None])[:, 0]
     for row in copied.nonzero():
-        detail = _correlations(_detail(pixels[row]), _detail(real_pixels[source[row]])[:, None])
-        copied[row] = 1 - detail[0] < MISMATCH
+        detail = _correlations(_high_pass(pixels[row]), _high_pass(real_pixels[source[row]])[:, None])
+        copied[row] = 1 - detail[0] < MAX_MISMATCH
     return Matches(source, best.clamp(max=1), copied)

@@ -26,12 +26,12 @@ class Gaussian(NamedTuple):
 
 
 def frechet(a: Gaussian, b: Gaussian) -> float:
-    """|mean a - mean b|^2 + tr(A + B - 2 sqrt(A B)), for covariances A and B.
+    """Return |mean a - mean b|^2 + tr(A + B - 2 sqrt(A B)), for covariances A and B.
 
     The trace of that root is a sum of singular values, so it is real even with fewer images than features.
     """
-    shared = torch.linalg.svdvals(a.root @ b.root.T).sum().item()
-    return max((a.mean - b.mean).square().sum().item() + a.variance + b.variance - 2 * shared, 0.0)
+    root_trace = torch.linalg.svdvals(a.root @ b.root.T).sum().item()
+    return max((a.mean - b.mean).square().sum().item() + a.variance + b.variance - 2 * root_trace, 0.0)
 
 
 def _blocks(a: Tensor, b: Tensor) -> Iterator[Tensor]:
@@ -39,29 +39,29 @@ def _blocks(a: Tensor, b: Tensor) -> Iterator[Tensor]:
 
 
 def kernel(a: Tensor, b: Tensor) -> float:
-    """The unbiased squared MMD under the kernel (x.y / D + 1)^3 (Binkowski et al. 2018), over all pairs."""
+    """Return the unbiased squared MMD of all pairs, with kernel (x.y / D + 1)^3 (Binkowski et al. 2018)."""
     a, b = a.double(), b.double()
 
     def total(x: Tensor, y: Tensor) -> float:
         return sum((part @ y.T).div_(x.shape[1]).add_(1).pow_(3).sum().item() for part in _blocks(x, y))
 
     def within(x: Tensor) -> float:
-        own = (x.square().mean(1) + 1).pow(3).sum().item()
-        return (total(x, x) - own) / (len(x) * (len(x) - 1))
+        diagonal = (x.square().mean(1) + 1).pow(3).sum().item()
+        return (total(x, x) - diagonal) / (len(x) * (len(x) - 1))
 
     return within(a) + within(b) - 2 * total(a, b) / (len(a) * len(b))
 
 
 def nearest(a: Tensor, b: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """For each of `a`, the distances and indices of its `count` nearest in `b`, nearest first."""
+    """Return, for each of `a`, the distances and indices of its `count` nearest in `b`, nearest first."""
     found = [torch.cdist(part, b).topk(count, largest=False) for part in _blocks(a, b)]
     return torch.cat([each.values for each in found]), torch.cat([each.indices for each in found])
 
 
 def covered(a: Tensor, b: Tensor) -> float:
-    """The share of `a` that is nearer to one of `b` than that one's third neighbour.
+    """Return the share of `a` that is nearer to one of `b` than that one's third neighbour.
 
-    Precision if `a` is generated and `b` real, and recall the other way round (Kynkaanniemi et al. 2019).
+    This is precision if `a` is generated and `b` real, and else recall (Kynkaanniemi et al. 2019).
     """
     radii = nearest(b, b, NEIGHBOURS + 1)[0][:, -1]
     return sum((torch.cdist(part, b) <= radii).any(1).sum().item() for part in _blocks(a, b)) / len(a)

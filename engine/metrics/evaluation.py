@@ -20,10 +20,11 @@ from ganforge.config.data import Say
 from ganforge.data.sources.cache_folder import writing
 from ganforge.metrics import copies, distances
 from ganforge.metrics.features import Network, as_colour
-from ganforge.metrics.sharpness import NAMES, luma, sharpness
+from ganforge.metrics.sharpness import NAMES, sharpness
+from ganforge.nets.colour import luma
 
 FEWEST, MOST = 10, 50_000  # images in either set. Standard FID takes 50,000.
-COVERAGE_MOST = 10_000  # of either set, for the measures that take every pair
+MAX_PAIRWISE = 10_000  # of either set, for the measures that take every pair
 BATCH = 32
 PAIRS = 16  # in the picture of nearest neighbours
 UNREADABLE = OSError, EOFError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile  # a damaged .npz
@@ -74,7 +75,7 @@ class Evaluation:
 
 
 class Summary(NamedTuple):
-    """What is kept of a set of pictures."""
+    """Holds all that the measures need of a set of pictures."""
 
     features: Tensor
     thumbnails: Tensor
@@ -89,7 +90,7 @@ def _cached(entry: Path) -> Tensor | None:
 
 
 class Judge:
-    """Holds the real set's summary. Its features are kept in `cache`, under a hash of its pixels."""
+    """Scores generated sets against a real one, whose features are cached under a hash of its pixels."""
 
     def __init__(self, real: Pictures, network: Network, device: torch.device, cache: Path, say: Say) -> None:
         self.pictures, self.network, self.device, self.say = real, network, device, say
@@ -98,50 +99,53 @@ class Judge:
             key.update(str(batch.shape).encode() + batch.numpy().tobytes())
         entry = cache / f"{key.hexdigest()[:32]}.npz"
         with writing(entry, say):
-            known = _cached(entry)
-            self.real = self._summarise(real, "real", known)
-            if known is None:
+            cached = _cached(entry)
+            self.real = self._summarise(real, "real", cached)
+            if cached is None:
                 np.savez(buffer := io.BytesIO(), features=self.real.features.cpu().numpy())
                 write_atomic(entry, buffer.getvalue())
 
     @torch.no_grad()
-    def _summarise(self, pictures: Pictures, kind: str, known: Tensor | None = None) -> Summary:
-        if known is None:
+    def _summarise(self, pictures: Pictures, kind: str, cached: Tensor | None = None) -> Summary:
+        if cached is None:
             self.say(f"Taking the features of {pictures.count:,} {kind} images on {self.device}")
         features, thumbnails, sharp = [], [], []
         for batch in map(as_colour, pictures.batches()):
-            features += [self.network.run(batch.to(self.device)).float()] if known is None else []
-            thumbnails.append(copies.thumbnails(grey := luma(batch)))
+            if cached is None:
+                features.append(self.network.run(batch.to(self.device)).float())
+            grey = luma(batch, 1)[:, 0]
+            thumbnails.append(copies.thumbnails(grey))
             sharp.append(sharpness(grey))
-        found = torch.cat(features) if known is None else known.to(self.device)
+        found = torch.cat(features) if cached is None else cached.to(self.device)
         return Summary(found, torch.cat(thumbnails), torch.cat(sharp).mean(0))
 
     def __call__(self, pictures: Pictures, out: Path | None = None) -> Evaluation:
-        """With `out`, also draw the generated images nearest to real ones, each left of its match."""
-        fake, real = self._summarise(pictures, "generated"), self.real
+        """Return the scores. With `out`, also draw the images nearest to real ones, left of their match."""
+        fake = self._summarise(pictures, "generated")
+        real = self.real
         frechet = distances.frechet(*(distances.Gaussian.of(each.features) for each in (fake, real)))
-        a, b = fake.features[:COVERAGE_MOST], real.features[:COVERAGE_MOST]
+        a, b = fake.features[:MAX_PAIRWISE], real.features[:MAX_PAIRWISE]
         even = min(len(a), len(b))  # a larger set would have smaller neighbourhoods
         matches = copies.match(fake.features, fake.thumbnails, real.features, real.thumbnails)
         if out:
             self._draw(pictures, matches, out)
         levels = zip(NAMES, fake.sharpness.tolist(), real.sharpness.tolist(), strict=True)
         return Evaluation(
-            self.network.name,
-            pictures.count,
-            self.pictures.count,
-            frechet,
-            frechet if self.network.standard and pictures.count == MOST else None,
-            distances.kernel(a, b),
-            distances.covered(a, b[:even]),
-            distances.covered(b, a[:even]),
-            int(matches.copied.sum()),
-            {name: {"generated": ours, "real": theirs} for name, ours, theirs in levels},
-            str(out) if out else None,
+            features=self.network.name,
+            generated=pictures.count,
+            real=self.pictures.count,
+            frechet=frechet,
+            fid=frechet if self.network.standard and pictures.count == MOST else None,
+            kernel=distances.kernel(a, b),
+            precision=distances.covered(a, b[:even]),
+            recall=distances.covered(b, a[:even]),
+            copies=int(matches.copied.sum()),
+            sharpness={name: {"generated": ours, "real": theirs} for name, ours, theirs in levels},
+            picture=str(out) if out else None,
         )
 
     def _draw(self, pictures: Pictures, matches: copies.Matches, out: Path) -> None:
-        order = (matches.correlation + 2 * matches.copied).argsort(descending=True).tolist()
+        order = (matches.correlation + 2 * matches.copied).argsort(descending=True).tolist()  # copies first
         pairs = [(pictures.read(i, 1), self.pictures.read(int(matches.source[i]), 1)) for i in order[:PAIRS]]
         create(out, png(sheet(np.concatenate([np.concatenate(pair, 2) for pair in pairs]))))
 

@@ -4,18 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ganforge.nets import colour as colours
-
 NAMES = ("smd", "tenengrad", "laplacian")
 
 
-def luma(colour: Tensor) -> Tensor:
-    """uint8 [N, 3, H, W] as BT.601 grey levels from 0 to 255, [N, H, W]."""
-    return colours.luma(colour, 1)[:, 0]
-
-
 def sharpness(grey: Tensor) -> Tensor:
-    """[N, 3]: |dx| + |dy| of neighbours; the Sobel magnitude; the absolute 4-neighbour Laplacian."""
+    """Return [N, 3] for [N, H, W]: the means of |dx| + |dy|, the Sobel magnitude and |Laplacian|."""
     sobel = torch.outer(torch.tensor([1.0, 2, 1]), torch.tensor([-1.0, 0, 1]))
     laplace = torch.tensor([[0.0, 1, 0], [1, -4, 1], [0, 1, 0]])
     across, down, curve = F.conv2d(grey[:, None], torch.stack([sobel, sobel.T, laplace])[:, None]).unbind(1)

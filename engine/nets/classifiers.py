@@ -14,7 +14,7 @@ from ganforge.nets.pretrained import STAGES, ResNet
 
 
 class Classifier(nn.Module):
-    """images: [N, C, H, W] -> the features of its last hidden layer, [N, F], and logits, [N, classes + 1]."""
+    """Maps images [N, C, H, W] to the last hidden layer's features [N, F] and logits [N, classes + 1]."""
 
     def __init__(self, config: Config, classes: int) -> None:
         super().__init__()
@@ -30,13 +30,9 @@ class Classifier(nn.Module):
         return features.flatten(1), self.head(features).flatten(1)
 
 
-def _levels(config: Config) -> list[int]:
-    """Channels after each halving: three at least, where the image can be halved so often."""
-    return widths(config, 3, min(config.size).bit_length() - 1)
-
-
 def _pooled(config: Config) -> list[ConvBlock]:
-    sizes = pairwise([config.channels, *_levels(config)])
+    most = min(config.size).bit_length() - 1  # the image cannot be halved more often
+    sizes = pairwise([config.channels, *widths(config, 3, most)])
     block = partial(d_block, config, slope=0 if config.network == "semi-relu" else SLOPE)
     return [each for a, b in sizes for each in (block(a, b, 4, 2, 1), block(b, b, 3, 1, 1))]
 
@@ -46,7 +42,7 @@ def _pretrained(config: Config) -> list[ConvBlock]:
 
 
 def _published(config: Config) -> list[ConvBlock]:
-    """Seven convolutions and the first dense layer, up to 127 px. Larger images take two more a halving."""
+    """Return seven convolutions and a dense layer. From 128 px, each doubling adds two convolutions."""
     sizes = widths(config, 3, min(max(3, halvings(config.size) - 1), min(config.size).bit_length() - 1))
     blocks = [d_block(config, config.channels, sizes[0], 3, 1, 1, first=True)]
     for a, b in pairwise([sizes[0], *sizes]):
@@ -64,13 +60,14 @@ class OneHot(nn.Module):
 
     def forward(self, x: Tensor, groups: int = 1, twice: bool = False) -> Tensor:
         noise, rest = x[:, : self.latent], x[:, self.latent :]
-        places = torch.arange(rest.shape[1], device=x.device)[:, None, None]
-        return torch.cat([noise, (rest.argmax(1, keepdim=True) == places).to(x.dtype)], 1)
+        classes = torch.arange(rest.shape[1], device=x.device)[:, None, None]
+        return torch.cat([noise, (rest.argmax(1, keepdim=True) == classes).to(x.dtype)], 1)
 
 
 def published_generator(config: Config, inputs: int) -> nn.Module:
-    """Two dense layers and five transposed convolutions, up to 63 px; then one more for each doubling."""
-    n, extra = config.width, max(0, halvings(config.size) - 3)
+    """Return two dense layers and five transposed convolutions. From 64 px, each doubling adds one."""
+    n = config.width
+    extra = max(0, halvings(config.size) - 3)
     convolutions = BlockChain(
         ConvTransposeBNReLU(4 * n, 4 * n, 3, 1, 1),
         *(ConvTransposeBNReLU(4 * n, 4 * n) for _ in range(extra)),
@@ -85,7 +82,7 @@ def published_generator(config: Config, inputs: int) -> nn.Module:
 
 
 class Probabilities(nn.Module):
-    """uint8 [N, H, W, C] -> [N, classes]. The "generated" output is dropped before the softmax."""
+    """Maps uint8 [N, H, W, C] to [N, classes]. The "generated" output is dropped before the softmax."""
 
     def __init__(self, classifier: nn.Module) -> None:
         super().__init__()

@@ -1,8 +1,10 @@
-"""A colour as its brightness, which is BT.601's luma, and its chroma: what each channel adds to that."""
+"""Colours as tensors: BT.601's luma, the chroma that each channel adds to it, and ImageNet's statistics."""
 
 from torch import Tensor
 
 from ganforge.base.pixels import LUMA
+
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # of pixels from 0 to 1
 
 
 def luma(rgb: Tensor, dim: int) -> Tensor:

@@ -11,7 +11,7 @@ from ganforge.nets.parts import Stack, d_block, halved, initialised, widths
 
 
 def generator(config: Config, inputs: int) -> nn.Module:
-    """Radford's, as in pytorch/examples."""
+    """Return Radford's generator, as in pytorch/examples."""
     sizes = widths(config)[::-1]
     blocks = [
         ConvTransposeBNReLU(inputs, sizes[0], halved(config, len(sizes), up=True), 1, 0),
@@ -19,25 +19,25 @@ def generator(config: Config, inputs: int) -> nn.Module:
         ConvBlock(nn.ConvTranspose2d(sizes[-1], config.channels, 4, 2, 1, bias=False), nn.Tanh()),
     ]
     chain = initialised(BlockChain(*blocks))
-    for block in blocks[1:] if config.smooth else ():
-        Smooth().fit(block)
+    if config.smooth:
+        for block in blocks[1:]:
+            Smooth().attach(block)
     return chain
 
 
 def _discriminator(
     config: Config, sizes: list[int], k: int, outputs: int, stem: bool = False, plain: bool = False
 ) -> nn.Module:
-    """Each block halves the map, but for a `stem`. An odd `k` pads as "same" does, and so rounds up.
+    """Return blocks that each halve the map, but for a `stem`. An odd `k` pads as "same" does: it rounds up.
 
     A `plain` one is Radford's, which has no bias even in the blocks without BatchNorm.
     """
-    left = halved(config, len(sizes) - stem, up=k % 2 == 1)
+    last_size = halved(config, len(sizes) - 1 if stem else len(sizes), up=k % 2 == 1)
+    pad = (k - 1) // 2
     return BlockChain(
-        d_block(
-            config, config.channels, sizes[0], k, 1 if stem else 2, (k - 1) // 2, first=True, plain=plain
-        ),
-        *(d_block(config, a, b, k, 2, (k - 1) // 2) for a, b in pairwise(sizes)),
-        ConvBlock(nn.Conv2d(sizes[-1], outputs, left, bias=not plain)),
+        d_block(config, config.channels, sizes[0], k, 1 if stem else 2, pad, first=True, plain=plain),
+        *(d_block(config, a, b, k, 2, pad) for a, b in pairwise(sizes)),
+        ConvBlock(nn.Conv2d(sizes[-1], outputs, last_size, bias=not plain)),
     )
 
 
@@ -55,7 +55,7 @@ def discriminator_5x5(config: Config, outputs: int) -> nn.Module:
 
 
 class Project(nn.Module):
-    """A dense layer whose outputs are a map: [N, Z, 1, 1] -> [N, C, H, W]."""
+    """Maps [N, Z, 1, 1] to [N, C, H, W] by a dense layer."""
 
     def __init__(self, inputs: int, channels: int, size: tuple[int, int]) -> None:
         super().__init__()
@@ -67,7 +67,7 @@ class Project(nn.Module):
 
 
 def generator_5x5(config: Config, inputs: int) -> nn.Module:
-    """MATLAB's. "Same" crops the odd pixel at the start here and at the end there: the mirror image."""
+    """Return MATLAB's generator, mirrored: "same" crops the odd pixel at the start here, not at the end."""
     sizes = widths(config, 2)[::-1]
     height, width = (max(side - 4, 1) for side in halved(config, len(sizes) - 1, up=True))
     blocks = BlockChain(

@@ -11,7 +11,7 @@ from ganforge.kernels import ConvBlock
 
 
 class ClassVectors(nn.Module):
-    """labels: [N] -> a learned vector each, [N, size]."""
+    """Embeds labels [N] as learned vectors [N, size]."""
 
     def __init__(self, classes: int, size: int, scale: float) -> None:
         super().__init__()
@@ -21,12 +21,12 @@ class ClassVectors(nn.Module):
         if not self.training:
             return F.embedding(labels, self.weight)
         # A lookup's gradient would be summed in no fixed order.
-        chosen = labels[:, None] == torch.arange(len(self.weight), device=labels.device)
-        return chosen.to(self.weight.dtype) @ self.weight
+        one_hot = labels[:, None] == torch.arange(len(self.weight), device=labels.device)
+        return one_hot.to(self.weight.dtype) @ self.weight
 
 
 class SpectralNorm(nn.Module):
-    """A parametrisation that divides a filter by its largest singular value (Miyato et al. 2018).
+    """This parametrisation divides a filter by its largest singular value (Miyato et al. 2018).
 
     Each use takes one more step of power iteration, in at least fp32.
     """
@@ -39,14 +39,14 @@ class SpectralNorm(nn.Module):
 
     def forward(self, weight: Tensor) -> Tensor:
         matrix = weight.permute(0, 2, 3, 1).flatten(1).to(self.u.dtype)
-        image = matrix @ F.normalize(self.u @ matrix.detach(), dim=0)
-        largest = torch.linalg.vector_norm(image)
-        self.u.copy_((image / largest).detach())
-        return (weight / largest).to(weight.dtype)
+        product = matrix @ F.normalize(self.u @ matrix.detach(), dim=0)
+        sigma = torch.linalg.vector_norm(product)
+        self.u.copy_((product / sigma).detach())
+        return (weight / sigma).to(weight.dtype)
 
 
 class Smooth(nn.Module):
-    """A parametrisation that makes a k4 s2 filter of a k3 one, by summing its four shifts.
+    """This parametrisation makes a k4 s2 filter of a k3 one, by summing its four shifts.
 
     A transposed convolution is then a nearest upsampling and a k3 convolution, which draws no checkerboard,
     at the price of the k4 one (Karras et al. 2018); exactly so with a `divisor` of 1. With 4, a plain
@@ -57,7 +57,7 @@ class Smooth(nn.Module):
         super().__init__()
         self.divisor = divisor
 
-    def fit(self, block: ConvBlock) -> ConvBlock:
+    def attach(self, block: ConvBlock) -> ConvBlock:
         parametrize.register_parametrization(block[0], "weight", self)
         return block
 
@@ -74,7 +74,7 @@ def fold(net: nn.Module) -> None:
     """Replace every parametrised filter by its present value."""
     for layer in list(net.modules()):
         if parametrize.is_parametrized(layer):
-            shared = type(layer)  # with the layer that this was copied from, and removing edits it
+            shared = type(layer)  # a copy shares its class with the original, and removal edits the class
             layer.__class__ = type(shared.__name__, shared.__bases__, dict(vars(shared)))
             for name in list(layer.parametrizations):  # type: ignore[arg-type]
                 parametrize.remove_parametrizations(layer, name)

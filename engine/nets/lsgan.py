@@ -16,13 +16,14 @@ def _block(conv: nn.Conv2d | nn.ConvTranspose2d, slope: float = 0.1) -> ConvBloc
 
 
 class Shallow(nn.Module):
-    """inputs: [N, C, H, W] of any size -> [N, C', H, W]. Without `noise`, it tiles one frozen draw."""
+    """Maps [N, C, H, W] of any size to [N, C', H, W]. Without `noise`, it tiles one frozen draw."""
 
     frozen: Tensor
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        n, self.noise_shape = config.width, (1, *config.size[::-1])
+        n = config.width
+        self.noise_shape = (1, *config.size[::-1])
         self.register_buffer("frozen", torch.rand(1, *self.noise_shape))
         self.first = _block(nn.Conv2d(config.input_channels + 1, n, 3, 1, 1))
         self.coarse = BlockChain(
@@ -51,12 +52,14 @@ class Sigmoid(nn.Module):
 
 
 def discriminator(config: Config, outputs: int) -> nn.Module:
-    """Small images get fewer than its five halvings. The dense layers keep PyTorch's initial weights."""
+    """Return five halvings, or fewer for small images, and dense layers with PyTorch's initial weights."""
     n = config.width
     sizes = [n * 2**level for level in range(min(5, halvings(config.size) + 1))]
     blocks = [d_block(config, config.channels, n, 4, 2, 1, first=True, plain=True)]
     for a, b in pairwise(sizes):
-        blocks += [d_block(config, a, b, 4, 2, 1), *([d_block(config, b, b, 1, 1, 0)] if a == n else [])]
+        blocks.append(d_block(config, a, b, 4, 2, 1))
+        if a == n:
+            blocks.append(d_block(config, b, b, 1, 1, 0))
     dense = (nn.Conv2d(sizes[-1], 16 * n, halved(config, len(sizes))), nn.Conv2d(16 * n, 4 * n, 1))
     chain = BlockChain(
         *map(initialised, blocks),

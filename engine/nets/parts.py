@@ -11,33 +11,33 @@ SLOPE = 0.2
 
 
 def halvings(size: tuple[int, int]) -> int:
-    """Until the shorter side is under 8."""
+    """Return how often an image is halved until its shorter side is under 8."""
     return max(0, (min(size) // 4).bit_length() - 1)
 
 
 def widths(config: Config, fewest: int = 1, most: int | None = None) -> list[int]:
-    """Channels after each halving of the image."""
+    """Return the channels after each halving of the image."""
     levels = range(max(fewest, halvings(config.size)))[:most]
     return [config.width * 2 ** min(level, config.doublings) for level in levels]
 
 
 def padded(x: Tensor, multiple: int) -> Tensor:
-    """[N, C, H, W] with its last row and column repeated, until each side is a `multiple`."""
+    """Return [N, C, H, W] with its last row and column repeated, until each side is a `multiple`."""
     down, across = ((side + multiple - 1) // multiple * multiple - side for side in x.shape[2:])
     return F.pad(x, (0, across, 0, down), mode="replicate")
 
 
 def halved(config: Config, times: int, up: bool = False) -> tuple[int, int]:
-    """The image's height and width after so many halvings, rounded down or `up`."""
+    """Return the image's height and width after so many halvings, rounded down or `up`."""
     height, width = (-(-side >> times) if up else side >> times for side in config.size[::-1])
     return height, width
 
 
 def d_block(
     config: Config,
-    a: int,
-    b: int,
-    k: int,
+    in_channels: int,
+    out_channels: int,
+    kernel: int,
     stride: int,
     pad: int,
     *,
@@ -46,16 +46,16 @@ def d_block(
     plain: bool = False,
     slope: float = SLOPE,
 ) -> ConvBlock:
-    """A block of D. The `first` has no BatchNorm, nor a bias if `plain`; a `linear` one no activation."""
+    """Return a block of D. The `first` has no BatchNorm, nor a bias if `plain`; `linear` omits the ReLU."""
     batch = config.d_norm == "batch"
     bias = not batch or (first and not plain)
-    norm: list[nn.Module] = [nn.BatchNorm2d(b)] if batch and not first else []
+    norm: list[nn.Module] = [nn.BatchNorm2d(out_channels)] if batch and not first else []
     activation = [] if linear else [nn.LeakyReLU(slope, True) if slope else nn.ReLU(True)]
-    return ConvBlock(nn.Conv2d(a, b, k, stride, pad, bias=bias), *norm, *activation)
+    return ConvBlock(nn.Conv2d(in_channels, out_channels, kernel, stride, pad, bias=bias), *norm, *activation)
 
 
 class Stack(nn.Sequential):
-    """Parts in a row that cannot be fused across their borders."""
+    """Runs parts in a row, without fusing across their borders."""
 
     def forward(self, input: Tensor, groups: int = 1, twice: bool = False) -> Tensor:
         for part in self:
@@ -74,7 +74,7 @@ class Residual(nn.Module):
 
 
 def initialised(net: nn.Module, glorot: bool = False) -> nn.Module:
-    """Zero biases, and DCGAN's normal weights or Glorot's uniform ones."""
+    """Return `net` with zero biases, and DCGAN's normal weights or Glorot's uniform ones."""
     for layer in net.modules():
         if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d):
             for weight in layer.parameters():

@@ -1,7 +1,6 @@
 """An ImageNet ResNet-18 that is never trained: D's aid, and the U-Net's encoder."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 
 import torch
 import torch.nn.functional as F
@@ -10,8 +9,9 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from ganforge.base import hub
-from ganforge.base.errors import UserError
+from ganforge.base.errors import UserError, first_line
 from ganforge.kernels import BlockChain, ConvBlock
+from ganforge.nets.colour import IMAGENET_MEAN, IMAGENET_STD
 from ganforge.nets.parts import Residual, Stack
 
 RESNET = hub.HubModel(
@@ -21,36 +21,35 @@ RESNET = hub.HubModel(
     "80c49dee3da4822c009c5a7fe591e9223c5a2cfcf95a4067ca4dfb5a7b89c612",
 )
 STAGES = (64, 128, 256, 512)  # channels, from 1/4 to 1/32 of the image
-MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # of ImageNet's pixels, from 0 to 1
 
 
-def _fixed(a: int, b: int, k: int, stride: int, relu: bool = False) -> ConvBlock:
-    """A convolution with its BatchNorm folded in. Buffers are saved with the run, and never trained."""
+def _frozen(a: int, b: int, k: int, stride: int, relu: bool = False) -> ConvBlock:
+    """Return a convolution with its BatchNorm folded in. Its weights are buffers: saved, but not trained."""
     conv = nn.Conv2d(a, b, k, stride, (k - 1) // 2)
-    block = ConvBlock(conv, *[nn.ReLU(True)] * relu)
+    block = ConvBlock(conv, nn.ReLU(True)) if relu else ConvBlock(conv)
     for name, value in list(conv.named_parameters()):
         delattr(conv, name)
         conv.register_buffer(name, value.detach())
     return block
 
 
-def _basic(a: int, b: int) -> Residual:
+def _basic_block(a: int, b: int) -> Residual:
     stride = 1 if a == b else 2
-    main = BlockChain(_fixed(a, b, 3, stride, relu=True), _fixed(b, b, 3, 1))
-    return Residual(main, None if a == b else _fixed(a, b, 1, 2), 0.0)
+    main = BlockChain(_frozen(a, b, 3, stride, relu=True), _frozen(b, b, 3, 1))
+    return Residual(main, None if a == b else _frozen(a, b, 1, 2), 0.0)
 
 
 class ResNet(nn.Module):
-    """Its first `stages`. They are random until they are given the buffers of `pretrained`."""
+    """Holds the first `stages` of a ResNet-18, which are random until given the buffers of `pretrained`."""
 
     def __init__(self, stages: int = len(STAGES)) -> None:
         super().__init__()
-        self.stem = _fixed(3, STAGES[0], 8, 2, relu=True)  # k7 and a zero edge: even filters are faster
+        self.stem = _frozen(3, STAGES[0], 8, 2, relu=True)  # k7 and a zero edge: even filters are faster
         sizes = zip((STAGES[0], *STAGES), STAGES[:stages], strict=False)
-        self.stages = nn.ModuleList(Stack(_basic(a, b), _basic(b, b)) for a, b in sizes)
+        self.stages = nn.ModuleList(Stack(_basic_block(a, b), _basic_block(b, b)) for a, b in sizes)
 
     def maps(self, x: Tensor) -> Iterator[Tensor]:
-        """Of [N, C, H, W] in [-1, 1]: the stem's, at half the size, and then each stage's."""
+        """Yield the feature maps of [N, C, H, W] in [-1, 1]: the stem's at half size, then each stage's."""
         yield (x := self.stem(x[:, :3].expand(-1, 3, -1, -1)))
         x = F.max_pool2d(x, 3, 2, 1)
         for stage in self.stages:
@@ -58,7 +57,7 @@ class ResNet(nn.Module):
 
 
 def _folded(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """`ResNet`'s buffers, from a ResNet-18 in the layout of timm and torchvision."""
+    """Return `ResNet`'s buffers, from a ResNet-18 in the layout of timm and torchvision."""
     sources = {"stem": ("conv1", "bn1")}
     for stage in range(len(STAGES)):
         for block in range(2):
@@ -74,20 +73,23 @@ def _folded(weights: dict[str, Tensor]) -> dict[str, Tensor]:
         weight = weights[f"{conv}.weight"] * gain[:, None, None, None]
         bias = weights[f"{norm}.bias"] - gain * weights[f"{norm}.running_mean"]
         if name == "stem":  # it takes pixels from -1 to 1
-            mean, deviation = torch.tensor([MEAN, DEVIATION])[..., None, None]
-            bias = bias + (weight * (0.5 - mean) / deviation).sum((1, 2, 3))
-            weight = F.pad(weight * 0.5 / deviation, (0, 1, 0, 1))
+            mean, std = torch.tensor([IMAGENET_MEAN, IMAGENET_STD])[..., None, None]
+            bias = bias + (weight * (0.5 - mean) / std).sum((1, 2, 3))
+            weight = F.pad(weight * 0.5 / std, (0, 1, 0, 1))
         folded |= {f"{name}.0.weight": weight, f"{name}.0.bias": bias}
     return folded
 
 
 def pretrained(setting: str, value: str) -> dict[str, Tensor]:
-    """The buffers of the ResNet that a setting names."""
+    """Return the buffers of the ResNet that a setting names."""
     file = hub.weights(value, RESNET, setting, other="none")
     with torch.device("meta"):
         shapes = {name: t.shape for name, t in ResNet().named_buffers()}
-    with suppress(SafetensorError, KeyError, RuntimeError):
+    refusal = f"{file} is not a ResNet-18 in the layout of {RESNET.repository}"
+    try:
         buffers = _folded(load_file(file))
-        if {name: t.shape for name, t in buffers.items()} == shapes:
-            return buffers
-    raise UserError(f"{file} is not a ResNet-18 in the layout of {RESNET.repository}")
+    except (SafetensorError, KeyError, RuntimeError) as error:
+        raise UserError(f"{refusal} ({first_line(error)})") from None
+    if {name: t.shape for name, t in buffers.items()} != shapes:
+        raise UserError(refusal)
+    return buffers

@@ -13,7 +13,7 @@ from ganforge.nets.parts import SLOPE, d_block, initialised, padded, widths
 from ganforge.nets.pretrained import STAGES, ResNet
 
 PATCH_HALVINGS = 3  # with the two k3 convolutions after them, a score sees 54 pixels across
-LEAST_RANGE = 0.5  # of 2: a flatter grey image is not stretched to full contrast
+MIN_RANGE = 0.5  # of 2: a flatter grey image is not stretched to full contrast
 
 
 class Encoder(nn.ModuleList):
@@ -26,21 +26,23 @@ class Encoder(nn.ModuleList):
 
 
 class UNet(nn.Module):
-    """inputs: [N, C, H, W] of any size -> [N, C', H, W]. To colourise, it adds only chroma to its input.
+    """Maps [N, C, H, W] of any size to [N, C', H, W]. To colourise, it adds only chroma to its input.
 
     `noise` is uniform, and drops channels of the encoder's maps.
     """
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        own, self.dropout, self.colours = (
-            config.encoder == "none",
-            config.g_dropout,
-            config.reads == "colours",
-        )
-        sizes = widths(config) if own else widths(config, 1 + len(STAGES), 1 + len(STAGES))
-        self.skips = sizes if own else [STAGES[0], *STAGES]
-        self.encoder = Encoder(config.input_channels, sizes) if own else ResNet()
+        self.dropout = config.g_dropout
+        self.colourises = config.reads == "colours"
+        self.encoder: Encoder | ResNet
+        if config.encoder == "none":
+            self.skips = sizes = widths(config)
+            self.encoder = Encoder(config.input_channels, sizes)
+        else:
+            self.skips = [STAGES[0], *STAGES]
+            sizes = widths(config, len(self.skips), len(self.skips))
+            self.encoder = ResNet()
         self.noise_shape = (sum(self.skips) if self.dropout else 0, 1, 1)
         inputs = [skip + size for skip, size in zip(self.skips, [*sizes[:-1], 0], strict=True)]
         self.decoder = nn.ModuleList([
@@ -48,23 +50,24 @@ class UNet(nn.Module):
             *map(ConvTransposeBNReLU, inputs[1:], sizes),
         ])  # fmt: skip
         initialised(self)
-        for block in self.decoder if config.smooth else ():
-            Smooth().fit(block)  # type: ignore[arg-type]
+        if config.smooth:
+            for block in self.decoder:
+                Smooth().attach(block)  # type: ignore[arg-type]
 
     def forward(self, inputs: Tensor, noise: Tensor | None = None) -> Tensor:
         x = padded(inputs, 2 ** len(self.skips))
-        if self.colours:  # a faded print gets the colours of a fresh one
+        if self.colourises:  # a faded print gets the colours of a fresh one
             low, high = x.amin((2, 3), keepdim=True), x.amax((2, 3), keepdim=True)
-            x = (2 * x - low - high) / (high - low).clamp(min=LEAST_RANGE)
+            x = (2 * x - low - high) / (high - low).clamp(min=MIN_RANGE)
         maps = list(self.encoder.maps(x))
         if noise is not None and self.dropout:
-            kept = (noise >= self.dropout).to(x.dtype) / (1 - self.dropout)
-            maps = [each * share for each, share in zip(maps, kept.split(self.skips, 1), strict=True)]
+            mask = (noise >= self.dropout).to(x.dtype) / (1 - self.dropout)
+            maps = [each * part for each, part in zip(maps, mask.split(self.skips, 1), strict=True)]
         x = self.decoder[-1](maps.pop())
         for level in reversed(range(len(maps))):
             x = self.decoder[level](torch.cat([x, maps[level]], 1))
         x = x.narrow(2, 0, inputs.shape[2]).narrow(3, 0, inputs.shape[3])
-        return inputs + chroma(x, 1) if self.colours else x
+        return inputs + chroma(x, 1) if self.colourises else x
 
 
 def discriminator(config: Config, outputs: int) -> nn.Module:

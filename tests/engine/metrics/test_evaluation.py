@@ -15,7 +15,9 @@ def test_a_damaged_feature_cache_is_made_anew(tmp_path):
         told = []
         return Judge(real, network, torch.device("cpu"), tmp_path, told.append).real.features, bool(told)
 
-    right, entry = features()[0], next(tmp_path.glob("*.npz"))
+    right, computed = features()
+    assert computed
+    entry = next(tmp_path.glob("*.npz"))
     whole = entry.read_bytes()
     cut = [whole[:length] for length in range(0, len(whole), 37)]
     flipped = [whole[:at] + bytes([whole[at] ^ 1 << at % 8]) + whole[at + 1 :] for at in range(len(whole))]

@@ -3,7 +3,8 @@ import torch
 from PIL import Image
 from scipy import ndimage
 
-from ganforge.metrics.sharpness import luma, sharpness
+from ganforge.metrics.sharpness import sharpness
+from ganforge.nets.colour import luma
 
 
 def test_the_three_measures_are_scipys():
@@ -16,5 +17,5 @@ def test_the_three_measures_are_scipys():
 
 def test_luma_is_pillows():
     colour = np.random.default_rng(0).integers(0, 256, (5, 6, 3), np.uint8)
-    found = luma(torch.tensor(colour).permute(2, 0, 1)[None])[0]
+    found = luma(torch.tensor(colour), 2)[..., 0]
     np.testing.assert_allclose(found, Image.fromarray(colour).convert("L"), atol=0.51)
