@@ -21,4 +21,5 @@ def test_the_baseline_takes_the_same_step(name):
             for each in (theirs, ours.task.optimizers[net])
         ]
         assert (moved[0] - moved[1]).norm() <= 0.2 * (after - before).norm()
-    assert not before.equal(after)
+        idle = net == "g" and not config.adversarial_weight
+        assert before.equal(after) == idle, net

@@ -15,20 +15,44 @@ from ganforge.nets import aid
 from ganforge.nets.pretrained import pretrained
 from ganforge.runs.folder import Run
 
-NAMES = ["dcgan-5x5", "dcgan-3x3", "glyphs", "resnet-wgan", "defects"]
+
+@pytest.fixture(scope="module")
+def pairs(pictures, tmp_path_factory):
+    root = tmp_path_factory.mktemp("pairs")
+    for role in ("input", "target"):
+        shutil.copytree(pictures, root / role)
+    return root
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_it_resumes_exactly_and_exports_at_an_odd_size(name, classes, resnet, tiny, plain_onnx, tmp_path):
-    settings = tiny | {"recipe": name, "size": (27, 18), "batch": 5, "accumulate": 2}
-    settings |= {"aid": resnet[0], "aid_after_images": 20} if name == "defects" else {}
-    whole = ganforge.train(classes, tmp_path / "whole", steps=6, **settings)
-    broken = ganforge.resume(ganforge.train(classes, tmp_path / "broken", steps=3, **settings), steps=6)
+@pytest.mark.parametrize("name", ganforge.recipes())
+def test_it_resumes_exactly_and_exports_at_an_odd_size(
+    name, classes, pairs, resnet, tiny, plain_onnx, tmp_path
+):
+    few_labels = {"labels": 4, "labelled_batch": 4, "accumulate": 1}
+    special = {
+        "defects": {"aid": resnet[0], "aid_after_images": 20},
+        "colorize": {"encoder": "none"},
+        "semi": few_labels,
+        "ss-dcgan": few_labels,
+        "semi-photos": few_labels | {"encoder": resnet[0]},
+    }
+    settings = tiny | {"recipe": name, "size": (27, 18), "batch": 5, "accumulate": 2} | special.get(name, {})
+    data = pairs if name == "translate" else classes
+    whole = ganforge.train(data, tmp_path / "whole", steps=6, **settings)
+    broken = ganforge.resume(ganforge.train(data, tmp_path / "broken", steps=3, **settings), steps=6)
     torch.testing.assert_close(Run(broken).load()[1], Run(whole).load()[1], rtol=0, atol=0)
     run, file = ganforge.load(whole), ganforge.load(plain_onnx(ganforge.export(whole)))
-    assert run.sample(3).shape == (3, 18, 27, 1 if name == "glyphs" else 3)
-    assert file.classes == (("a", "b") if name in ("glyphs", "defects") else ())
-    np.testing.assert_allclose(file.sample(3).astype(int), run.sample(3), atol=1)
+    images = np.random.default_rng(0).integers(0, 256, (3, 18, 27, 3), np.uint8)
+    if isinstance(run, ganforge.Classifier):
+        assert file.classes == ("a", "b")
+        np.testing.assert_allclose(file.classify(images), run.classify(images), atol=1e-4)
+    elif isinstance(run, ganforge.Translator):
+        assert run.translate(images[0]).shape == (18, 27, 3)
+        np.testing.assert_allclose(file.translate(images[0]).astype(int), run.translate(images[0]), atol=1)
+    else:
+        assert run.sample(3).shape == (3, 18, 27, 1 if name == "glyphs" else 3)
+        assert file.classes == (("a", "b") if name in ("glyphs", "defects") else ())
+        np.testing.assert_allclose(file.sample(3).astype(int), run.sample(3), atol=1)
 
 
 def test_defects_takes_patches_and_a_folder_with_no_classes(pictures, tiny, tmp_path):
@@ -71,7 +95,7 @@ def test_the_aid_joins_when_due_and_its_resnet_stays_and_carries_over(pictures, 
     ganforge.resume(run, steps=3)
     child = ganforge.train(pictures, tmp_path / "child", from_run=run, steps=1, **settings)
     first, before, after = (Run(run).load(step, "d.master.aid.")[1] for step in (0, 2, 3))
-    assert all(torch.equal(first[n], before[n]) for n in first)
+    assert first and all(torch.equal(first[n], before[n]) for n in first)
     assert not any(torch.equal(first[n], after[n]) for n in first if n.endswith("weight"))
     for each in (run, child):
         torch.testing.assert_close(Run(each).load("last", "d.buffer.aid.")[1], given, rtol=0, atol=0)

@@ -37,7 +37,7 @@ def limited(*arguments):
 def test_killed_runs_end_as_unbroken_ones(python, classes, tmp_path):
     call = f"survival.kills(8, pathlib.Path({str(tmp_path)!r}), {str(classes)!r})"
     tally = json.loads(
-        python("-c", f"import json, pathlib; from bench import survival; print(json.dumps({call}))")
+        python("-c", f"import json, pathlib; from bench.checks import survival; print(json.dumps({call}))")
     )
     assert tally["kills"] == 8
 
