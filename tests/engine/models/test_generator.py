@@ -162,9 +162,9 @@ def test_wrong_latents_are_refused(trained, exported, wrong, message):
 def test_a_file_that_appears_during_an_export_stays(trained_copy, exported, monkeypatch):
     def meanwhile(*_):
         rival.write_text("the other export")
-        return Converted(exported.read_bytes(), 0, 0, 1, 1)
+        return Converted(exported.read_bytes(), 0, 0, 1, 1), "summary"
 
-    monkeypatch.setattr("ganforge.tasks.exporting.as_onnx", meanwhile)
+    monkeypatch.setattr("ganforge.tasks.shipping.as_onnx", meanwhile)
     rival = trained_copy / "generator.onnx"
     assert ganforge.export(trained_copy).name == "generator-2.onnx"
     rival = trained_copy / "chosen.onnx"
