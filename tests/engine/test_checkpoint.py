@@ -26,7 +26,7 @@ def test_no_stored_header_depends_on_a_default_of_today():
 def test_a_key_that_config_toml_lacks_keeps_the_runs_own_value(trained_copy):
     before, file = Run(trained_copy).load("last", None)[0].config, trained_copy / "config.toml"
     file.write_text("steps = 21\n")
-    assert Run(ganforge.resume(trained_copy)).load("last", None)[0].config.changes(before) == {"steps": 21}
+    assert Run(ganforge.resume(trained_copy)).load("last", None)[0].config == before.updated({"steps": 21})
 
 
 def test_a_flipped_bit_says_what_still_works_and_never_advises_losing_the_model(trained_copy):
