@@ -12,7 +12,16 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from .dialect import INSTALLED, INTERPRETED, gdc_launch_dependents, gdc_wait, jit, tl, triton
+from .dialect import (
+    INSTALLED,
+    INTERPRETED,
+    TensorDescriptor,
+    gdc_launch_dependents,
+    gdc_wait,
+    jit,
+    tl,
+    triton,
+)
 
 
 class Chip(NamedTuple):
@@ -122,8 +131,15 @@ def _early(kernel: tl.constexpr, arguments: tl.tuple) -> None:
     kernel(*arguments)
 
 
+def _can_start_early(device: torch.device, args: tuple[Any, ...]) -> bool:
+    if INTERPRETED or chip_of(device).capability < 90:
+        return False
+    described = any(isinstance(each, TensorDescriptor) for each in args)
+    return not (described and triton.__version__.startswith(("3.6", "3.7")))  # 3.6 takes none inside a tuple
+
+
 def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any) -> None:
-    if schedule().early_launch and not INTERPRETED and chip_of(device).capability >= 90:
+    if schedule().early_launch and _can_start_early(device, args):
         pairs = zip(kernel.params, args, strict=True)
         args = kernel, tuple(tl.constexpr(value) if slot.is_constexpr else value for slot, value in pairs)
         kernel, options = _early, options | {"launch_pdl": True}

@@ -51,6 +51,6 @@ def run(job: Pass, a: Tensor, b: Tensor, to: Outputs) -> Tensor:
 
 
 def aligned(tensor: Tensor) -> Tensor:
-    """Contiguous and on a 16-byte boundary, as wide loads and the copy engine require."""
-    tensor = tensor.contiguous()
+    """Returns it contiguous and on a 16-byte boundary, as wide loads and the copy engine require."""
+    tensor = tensor.contiguous().view(-1).view(tensor.shape)  # which also mends the strides of a 1x1 map
     return tensor.clone() if tensor.data_ptr() % 16 else tensor

@@ -30,7 +30,7 @@ def stages(out: Path, data: str) -> dict[str, Stage]:
     parallel = [*pytest, "-n", "auto", "--maxprocesses=12", "-m", "gpu or triton"]
     in_bf16 = [
         "tests/kernels",
-        "tests/engine/runtime/test_learner.py",
+        "tests/engine/training/test_stepper.py",
         "-k",
         "bfloat16 or not (float16 or fp16)",
     ]

@@ -95,6 +95,9 @@ class DataSettings:
             rules["channels"] = self.channels in ("auto", 3), "3 to colourise"
         if self.reads == "labelled":
             rules["fit"] = self.fit != "patch", "crop, pad, stretch or ink to classify"
+        if self.pairs in ("photo-mask", "mask-photo"):
+            finds_masks = self.reads == "pairs" and self.layout in ("auto", "inner-classes")
+            rules["pairs"] = finds_masks, "auto, left-right or right-left, but for translate with layout=auto"
         for key, (valid, rule) in rules.items():
             if not valid:
                 raise UserError(f"{key} must be {rule}, not {getattr(self, key)!r}.")

@@ -163,6 +163,7 @@ class Config(Settings):
     channels: int = 3
     input_channels: int = 1
     conditional: bool = False
+    latent: int = 100  # unbounded, since an exported `ss-dcgan` generator adds a value for each class
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -50,7 +50,7 @@ class Recorder:
 
     def begin(self, header: Header) -> None:
         """Saves a checkpoint first, so that a killed run's folder resumes or counts as empty."""
-        began = self.now()
+        monitor, began = self.monitor, self.now()  # making it is no part of a review's cost
         if not self.run.saved():
             net = self.stepper.model()
             self._save(header, net, best=True)
@@ -58,7 +58,7 @@ class Recorder:
         elif self.best and self.has_best and self.lowest is None:  # it has no score on this data yet
             net = self.stepper.model()
             net.load_state_dict(self.run.load(self.best, MODEL)[1])
-            self.lowest = self.monitor(as_model(net, header, self.stepper.device)).distance
+            self.lowest = monitor(as_model(net, header, self.stepper.device)).distance
         self.cost = self.now() - began
         self.run.write_config(header.config)
         self.board = Board(self.run.path / "tensorboard", header.step) if header.config.tensorboard else None

@@ -12,6 +12,15 @@ def test_the_default_stages_fit_in_eight_minutes_and_all_stages_in_eight_files()
     assert len(files | {"log.txt", "report.json"}) <= 8
 
 
+def test_every_stage_names_files_and_modules_that_exist():
+    words = {word for stage in stages(Path("out"), "demo").values() for word in stage.command}
+    paths = {word for word in words if word.startswith(("tests/", "bench/"))}
+    paths |= {word.replace(".", "/") + ".py" for word in words if word.startswith("bench.")}
+    assert (
+        len(paths) > 5 and [path for path in paths if not (Path(__file__).parents[2] / path).exists()] == []
+    )
+
+
 def test_a_stage_that_hangs_or_fails_loses_no_result(tmp_path):
     def stage(seconds, code):
         return Stage(seconds, [sys.executable, "-S", "-c", code])

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 from ganforge.kernels import BlockChain, ConvBlock, ConvBNLeakyReLU, ConvTransposeBNReLU, chain, passes
-from ganforge.kernels.launch import Schedule, scheduled
+from ganforge.kernels.launch import Schedule, chip_of, scheduled
+from ganforge.kernels.tiles import candidates
 
 pytestmark = pytest.mark.triton
 
@@ -94,6 +95,23 @@ def test_each_schedule_gives_the_same_results(form, kernel_device, kernel_dtype)
     with scheduled(Schedule(**{form: True})):
         found = outcome(fused, x.to(kernel_dtype))
     assert_near(found, outcome(plain, x.double()), kernel_dtype)
+
+
+def test_the_copy_engine_takes_a_1x1_map_in_any_strides(kernel_device, kernel_dtype):
+    """A conditional D's gradient comes as [N, C, 1, 1], whose strides a tensor map would refuse."""
+    if (chip := chip_of(kernel_device)).capability != 90:
+        pytest.skip("needs compute capability 9.0")
+    used = []
+
+    def by_copy_engine(job):
+        used.append(next((tile for tile in candidates(job, chip) if tile.kernel == "tma"), None))
+        return used[-1]
+
+    fused, plain = pair(lambda: ConvBlock(nn.Conv2d(16, 16, 2, bias=False)), kernel_device)
+    x = inputs((16, 16, 2, 2), kernel_device)
+    with passes.choosing(by_copy_engine):
+        assert_near(outcome(fused, x.to(kernel_dtype)), outcome(plain, x.double()), kernel_dtype)
+    assert used[-1]  # of the pass that takes the gradient back
 
 
 def test_fused_batch_norm_after_the_library_convolution(kernel_device, kernel_dtype):

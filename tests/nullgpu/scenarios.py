@@ -19,8 +19,10 @@ import ganforge
 from bench import workload
 from bench.speed.racing import stock_levels
 from bench.speed.stock import Stock
-from ganforge.kernels.launch import Schedule, scheduled
+from ganforge.kernels import passes
+from ganforge.kernels.launch import Schedule, chip_of, scheduled
 from ganforge.kernels.replay import beside, capture
+from ganforge.kernels.tiles import candidates
 from ganforge.nets import pretrained
 from ganforge.runs.folder import Run
 from ganforge.runtime.plan import DTYPES, Plan, native_precision
@@ -113,6 +115,10 @@ def stock_rows(names, settings):
     return found
 
 
+def last_tile(job):
+    return candidates(job, chip_of(DEVICE))[-1]
+
+
 def schedules(built, settings):
     """Captures `dcgan-2015` under each schedule. Returns the graph's nodes and its longest chain."""
     if not built:
@@ -124,6 +130,8 @@ def schedules(built, settings):
             scheduled(Schedule(**{name: True} if name else {})),
             torch.autograd.set_multithreading_enabled(False),
         ):
+            with passes.choosing(last_tile):  # among which are the copy engine's
+                capture(task.step)
             capture(task.step)
         found[name or "plain"] = {"nodes": GPU.nullgpu_nodes(), "chain": GPU.nullgpu_depth()}
     return found

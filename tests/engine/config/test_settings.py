@@ -46,6 +46,8 @@ def test_values_are_read_as_people_write_them(key, given, expected):
         ({"size": "64x2"}, "size must be from 4 to 4096"),
         ({"size": "1x2x3"}, "size must be a number or a pair"),
         ({"channels": 2}, "channels must be 1, 3, 4"),
+        ({"task": "colorize", "pairs": "photo-mask"}, "pairs must be auto"),
+        ({"task": "translate", "pairs": "mask-photo", "layout": "classes"}, "pairs must be auto"),
         ({"flip": 1}, "flip must be true or false"),
         ({"kernels": "tirton"}, "kernels must be auto or triton or torch"),
         ({"steps": 1, "minutes": 1}, "steps and minutes each set the length"),
