@@ -1,7 +1,7 @@
 """The commands, as Python functions. Each imports torch only if and when it needs it."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, overload
@@ -19,7 +19,7 @@ from ganforge.config.tasks import TASKS
 from ganforge.export.description import PRECISIONS
 from ganforge.export.driver import sees_gpu
 from ganforge.models.classifier import Classifier, Verdict
-from ganforge.models.generator import Model
+from ganforge.models.generator import Model, Photo
 from ganforge.models.info import AnyModel
 from ganforge.models.translator import Translator
 from ganforge.models.writing import page
@@ -81,7 +81,12 @@ def _opened(
         from ganforge.tasks.shipping import as_model, restore
 
         net, header = restore(Run(path), checkpoint, False if generator is None else generator)
-        return as_model(net, header, device_of(device)), header.config.task
+        loaded = as_model(net, header, device_of(device))
+        if isinstance(loaded, Model) and header.config.code_length:
+            from ganforge.tasks.generate import codec
+
+            loaded = replace(loaded, _codec=codec(net, header, Run(path), device_of(device)))
+        return loaded, header.config.task
     if not path.exists() or path.suffix in (".safetensors", ".toml"):
         fault = "is part of a run" if path.exists() else "does not exist"
         raise UserError(f"{path} {fault}; expected a run folder or an exported .onnx file")
@@ -115,19 +120,23 @@ def sample(
     by_class: bool = False,
     class_name: str | None = None,
     truncation: float = 1.0,
+    like: Photo | None = None,
     checkpoint: str | int = "best",
     device: str | None = None,
 ) -> list[Path]:
     """Write images as PNG files and return their paths. `load(model).sample` returns an array instead."""
-    return list(sampled(model, count, out, seed, grid, by_class, class_name, truncation, checkpoint, device))
+    return list(
+        sampled(model, count, out, seed, grid, by_class, class_name, truncation, like, checkpoint, device)
+    )
 
 
 def sampled(
     model: str | Path, count: int, out: str | Path | None, seed: int, grid: bool, by_class: bool,
-    class_name: str | None, truncation: float, checkpoint: str | int, device: str | None,
+    class_name: str | None, truncation: float, like: Photo | None, checkpoint: str | int, device: str | None,
 ) -> Iterator[Path]:  # fmt: skip
     """Does what `sample` does, and yields each path as it goes."""
     loaded = load(model, Model, checkpoint=checkpoint, device=device)
+    loaded = loaded if like is None else loaded.like(like)
     say(f"Sampling step {loaded.step:,} with {loaded.backend}")
     out = out or _beside(model, f"seed{seed}")
     return loaded.saving(out, count, seed, grid, class_name, truncation, by_class)
@@ -157,6 +166,7 @@ def interpolate(
     model: str | Path,
     out: str | Path | None = None,
     *,
+    photos: Sequence[Photo] = (),
     count: int | None = None,
     seed: int = 0,
     class_name: str | None = None,
@@ -164,11 +174,13 @@ def interpolate(
     checkpoint: str | int = "best",
     device: str | None = None,
 ) -> Path:
-    """Write a looping GIF in which each of `count` tiles morphs from image to image."""
+    """Write a looping GIF in which each of `count` tiles morphs from image to image, or through `photos`."""
     loaded = load(model, Model, checkpoint=checkpoint, device=device)
     say(f"Interpolating step {loaded.step:,} with {loaded.backend}")
     out = out or _beside(model, f"seed{seed}", ".gif")
-    return loaded.interpolate(out, count, seed=seed, class_name=class_name, truncation=truncation)
+    return loaded.interpolate(
+        out, count, seed=seed, class_name=class_name, truncation=truncation, photos=photos
+    )
 
 
 def translate(

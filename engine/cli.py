@@ -149,13 +149,14 @@ def sample(
     by_class: Annotated[
         bool, Option("--by-class", help="Write --count images of each class, into a folder of its name.")
     ] = False,
+    like: Annotated[str | None, Option(metavar="PHOTO", help="Draw variations of this picture.")] = None,
     checkpoint: Checkpoint = "best",
     device: Device = None,
 ) -> None:
     """Draw images from a trained generator."""
     from ganforge.api import sampled
 
-    paths = sampled(model, count, out, seed, grid, by_class, class_name, truncation, checkpoint, device)
+    paths = sampled(model, count, out, seed, grid, by_class, class_name, truncation, like, checkpoint, device)
     first, more = next(paths), sum(1 for _ in paths)
     _print(f"Wrote {1 + more:,} images to {first.parents[by_class]}" if more else f"Wrote {first}")
 
@@ -180,6 +181,9 @@ def write(
 @app.command()
 def interpolate(
     model: ModelPath,
+    photos: Annotated[
+        list[str] | None, Argument(metavar="[PHOTO...]", help="Pictures to pass through.")
+    ] = None,
     out: Annotated[str | None, Option(metavar="FILE.gif", help="[default: a new file by the model]")] = None,
     count: Annotated[int | None, Option(metavar="N", help="How many tiles. [default: up to 16]")] = None,
     seed: Seed = 0,
@@ -190,7 +194,7 @@ def interpolate(
 ) -> None:
     """Write a looping animation that morphs from image to image."""
     path = ganforge.interpolate(
-        model, out, count=count, seed=seed, class_name=class_name, truncation=truncation,
+        model, out, photos=photos or (), count=count, seed=seed, class_name=class_name, truncation=truncation,
         checkpoint=checkpoint, device=device,
     )  # fmt: skip
     _print(f"Wrote {path}")

@@ -7,6 +7,8 @@ import sys
 import pytest
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # some tests import ONNX Runtime before ganforge
+# No test downloads, or finds what this machine has downloaded: recipes then do without their backbones.
+os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": os.path.join(os.path.dirname(__file__), "no-downloads")}
 HAS_GPU = os.path.exists("/dev/nvidiactl") and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"

@@ -1,155 +1,105 @@
-"""Time to quality: the default recipe against the stock eager DCGAN, judged as `ganforge eval` judges.
+"""Time to quality: the default recipe against a plain DCGAN, judged as `ganforge eval` judges.
 
-The stock run sets the time. Ours is a whole `ganforge train` command of that length, decoding included.
-Every finished part is kept under `--out`, so a second call does only what is missing.
+Both are whole `ganforge train` commands of one length, start-up and decoding included. They run side by side,
+each on half of the cores, so that the machine's drift hits both alike; on a GPU they take turns. Every
+finished run is kept under `--out`, so a second call does only what is missing.
 """
 
 import argparse
 import json
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, closing
-from dataclasses import asdict, replace
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from safetensors.torch import load_file
 
-from bench.speed.stock import plain_layers
 from ganforge import Model, load
 from ganforge.base.pixels import sheet
 from ganforge.base.terminal import say
 from ganforge.config.settings import Config
-from ganforge.data.loaders.dataset import Dataset, open_dataset
+from ganforge.data.loaders.dataset import Dataset
 from ganforge.data.sources.cache_folder import cache_root
 from ganforge.metrics import sets
-from ganforge.metrics.evaluation import MOST, Judge, Pictures
+from ganforge.metrics.evaluation import Judge
 from ganforge.metrics.features import network
-from ganforge.nets.families import generator
 from ganforge.runs.folder import Run
-from ganforge.runtime.plan import choose_device, hardware
-from ganforge.tasks.task import TrainingData
-from ganforge.training.stepper import Start, Stepper
+from ganforge.runtime.plan import choose_device, hardware, usable_cores
 
-SAVES = 50  # evenly over our run
-JUDGED = (1, 2, 3, 4, 8, 15, 25, 37)  # of those, and then `best`
+RECIPES = {"plain DCGAN": str(Path(__file__).with_name("plain.toml")), "dcgan": "dcgan"}
+SAVES = 40  # evenly over a run
+JUDGED = (0.05, 0.1, 0.2, 0.5)  # the last of those within each share of the time, and then `best`
+SHOWN = ("seconds", "images", "frechet", "kernel", "layout", "precision", "recall", "copies", "redrawn")
 
 Point = dict[str, Any]  # seconds, images, an evaluation's figures, and a sheet of samples
 
 
-class Race:
-    def __init__(self, options: argparse.Namespace, dataset: Dataset) -> None:
-        self.options, self.dataset, self.device = options, dataset, choose_device(options.device)
-        self.config = Config(size=dataset.size)
-        self.flags = ["--size", str(options.size), "--device", self.device.type]
-        real = sets.of_data(dataset, options.real_count, "real images")
-        net = network(options.features, dataset.size, self.device)
-        self.judge = Judge(real, net, self.device, cache_root(self.config) / "features", say)
-
-    def stock(self, folder: Path, seed: int) -> list[Point]:
-        if not (clock := folder / "clock.json").exists():
-            command = [
-                sys.executable,
-                "-m",
-                "bench.quality.stock_run",
-                self.options.data,
-                str(folder),
-                *self.flags,
-            ]
-            command += ["--seed", str(seed), "--images", str(self.options.images)]
-            subprocess.run(command, check=True, cwd=Path(__file__).parents[2])
-        rows = json.loads(clock.read_text())
-        return [row | self._judged(self._stock_pictures(folder, row["step"])) for row in rows]
-
-    def _stock_pictures(self, folder: Path, step: int) -> Pictures:
-        """As the example draws them: in batches of 64, with each batch's own BN statistics."""
-        net = plain_layers(generator(self.config))
-        net.load_state_dict(load_file(folder / f"{step}.safetensors"))
-        count, rng = self.options.count, torch.Generator().manual_seed(0)
-        with torch.no_grad():
-            noise = torch.randn(-(-count // 64), 64, self.config.latent, 1, 1, generator=rng)
-            images = torch.cat([net.to(self.device)(part.to(self.device)) for part in noise])
-        pixels = ((images + 1) * 127.5).round().byte().permute(0, 2, 3, 1).cpu().numpy()
-        return Pictures(count, lambda first, length: pixels[first : first + length])
-
-    def ours(self, folder: Path, seed: int, seconds: float) -> list[Point]:
-        run = Run(folder)
-        if not (clock := folder / "clock.json").exists():
-            shutil.rmtree(folder, ignore_errors=True)
-            command = [sys.executable, "-m", "ganforge", "train", self.options.data, "--out", str(folder)]
-            command += [*self.flags, "--seed", str(seed), "--minutes", str(seconds / 60)]
-            with tempfile.TemporaryDirectory() as cache:
-                settings = {"channels": 3, "cache_dir": cache, "keep_checkpoints": 2 * SAVES}
-                settings["checkpoint_every_minutes"] = seconds / 60 / SAVES
-                began = time.time()
-                subprocess.run([*command, *(f"--set={k}={v}" for k, v in settings.items())], check=True)
-            clock.write_text(json.dumps({n: file.stat().st_mtime - began for n, file in run.saved().items()}))
-        times = {int(step): at for step, at in json.loads(clock.read_text()).items()}
-        steps = {min(times, key=lambda step: abs(times[step] - seconds * n / SAVES)) for n in JUDGED}
-        batch, last = run.load("last", None)[0].config.batch, max(times)
-        # A user who stops at the end gets `best`, so that is what stands for the whole time.
-        marks = [*((step, step) for step in sorted(steps - {last})), (last, run.step_of("best"))]
-        return [
-            {"step": step, "images": at * batch, "seconds": times[at]}
-            | self._judged(self._drawn(load(folder, Model, checkpoint=step, device=self.device.type)))
-            for at, step in marks
+def train(options: argparse.Namespace, seed: int, threads: int, recipe: str, folder: Path) -> None:
+    """Runs the command, and notes when each checkpoint was whole."""
+    if (clock := folder / "clock.json").exists():
+        return
+    shutil.rmtree(folder, ignore_errors=True)
+    with tempfile.TemporaryDirectory() as cache:
+        settings = {
+            "size": options.size, "channels": 3, "seed": seed, "minutes": options.minutes, "threads": threads,
+            "cache_dir": cache, "keep_checkpoints": 2 * SAVES,
+            "checkpoint_every_minutes": options.minutes / SAVES,
+        }  # fmt: skip
+        command = [
+            sys.executable,
+            "-m",
+            "ganforge",
+            "train",
+            options.data,
+            f"--out={folder}",
+            f"--recipe={recipe}",
         ]
-
-    def _drawn(self, model: Model) -> Pictures:
-        return sets.of_model(model, self.options.count, 0, self.dataset)
-
-    def _judged(self, pictures: Pictures) -> Point:
-        return asdict(self.judge(pictures)) | {"sheet": sheet(pictures.read(0, min(25, pictures.count)))}
-
-    def engine_gain(self, run: Run) -> float:
-        """The recipe's step on plain fp32 PyTorch operators, over its time as planned. They take turns."""
-        config = run.load("last", None)[0].config
-        plain = replace(config, precision="fp32", kernels="torch", compile=False, graph=False)
-        with closing(open_dataset(self.options.data, self.config, device=self.device, say=say)) as data:
-            learners = [
-                Stepper(each, TrainingData(data.batches(config.batch, 0)), Start(seconds_left=600), say=say)
-                for each in (plain, config)
-            ]
-            return statistics.median(_pace(learners[0]) / _pace(learners[1]) for _ in range(7))
+        command += [
+            f"--device={options.device}",
+            *(f"--set={key}={value}" for key, value in settings.items()),
+        ]
+        began = time.time()
+        subprocess.run(command, check=True)
+    clock.write_text(json.dumps({n: file.stat().st_mtime - began for n, file in Run(folder).saved().items()}))
 
 
-def _pace(stepper: Stepper) -> float:
-    stepper.step()
-    stepper.metrics()  # waits for the device
-    began = time.perf_counter()
-    for _ in range(5):
-        stepper.step()
-    stepper.metrics()
-    return time.perf_counter() - began
+def curve(options: argparse.Namespace, folder: Path, real: Dataset, judge: Judge) -> list[Point]:
+    run = Run(folder)
+    times = {int(step): at for step, at in json.loads((folder / "clock.json").read_text()).items()}
+    early = {
+        max((n for n in times if times[n] <= share * 60 * options.minutes), default=0) for share in JUDGED
+    }
+    last, batch, points = max(times), run.load("last", None)[0].config.batch, []
+    for step in [*sorted(early - {0, last}), last]:
+        # A user who stops at the end gets `best`, so that is what stands for the whole time.
+        model = load(folder, Model, checkpoint="best" if step == last else step, device=options.device)
+        pictures = sets.of_model(model, options.count, 0, real)
+        point = {
+            "seconds": times[step],
+            "images": step * batch,
+            "sheet": sheet(pictures.read(0, min(25, options.count))),
+        }
+        points.append(point | asdict(judge(pictures)))
+    return points
 
 
-def _best(points: list[Point]) -> Point:
-    return min(points, key=lambda point: point["frechet"])
-
-
-def _at_a_tenth(stock: list[Point], ours: list[Point]) -> Point | None:
-    return next((point for point in ours[::-1] if point["seconds"] <= stock[-1]["seconds"] / 10), None)
-
-
-def verdict(stock: list[Point], ours: list[Point]) -> dict[str, float | None]:
-    """Ours reaches the stock run's best at its first judged checkpoint that is as good: an upper bound."""
-    best, tenth = _best(stock), _at_a_tenth(stock, ours)
-    first = next((point for point in ours if point["frechet"] <= best["frechet"]), None)
+def verdict(rival: list[Point], ours: list[Point]) -> dict[str, float | None]:
+    """Ours reaches the rival's best at its first judged checkpoint that is as good: an upper bound."""
+    best = min(point["frechet"] for point in rival)
+    first = next((point for point in ours if point["frechet"] <= best), None)
     return {
-        "stock seconds": stock[-1]["seconds"],
-        "stock best": best["frechet"],
-        "reached at, s": first and first["seconds"],
-        "after images": first and first["images"],
-        "x sooner": first and stock[-1]["seconds"] / first["seconds"],
-        "at a tenth": tenth and tenth["frechet"],
-        "equal time": ours[-1]["frechet"],
-        "% lower": 100 * (1 - ours[-1]["frechet"] / best["frechet"]),
+        "the rival's best Frechet distance": best,
+        "seconds to reach it": first and first["seconds"],
+        "times sooner": first and rival[-1]["seconds"] / first["seconds"],
+        "kernel distance at the end, over the rival's": ours[-1]["kernel"] / rival[-1]["kernel"],
+        "layout distance at the end, over the rival's": ours[-1]["layout"] / rival[-1]["layout"],
     }
 
 
@@ -172,20 +122,18 @@ def plot(curves: dict[str, list[list[Point]]], title: str, file: Path) -> None:
     figure.savefig(file)
 
 
-def compare(stock: list[Point], ours: list[Point], file: Path) -> None:
+def compare(rival: list[Point], ours: list[Point], file: Path) -> None:
     from matplotlib.figure import Figure
 
-    shown = (
-        ("Stock DCGAN's best", _best(stock)),
-        ("ganforge", _at_a_tenth(stock, ours)),
-        ("ganforge", ours[-1]),
+    at_a_tenth = next(
+        (point for point in ours[::-1] if point["seconds"] <= ours[-1]["seconds"] / 10), ours[0]
     )
+    shown = ("A plain DCGAN", rival[-1]), ("ganforge", at_a_tenth), ("ganforge", ours[-1])
     figure = Figure((10.2, 3.7), dpi=100, layout="constrained")
     for axes, (name, point) in zip(figure.subplots(1, 3), shown, strict=True):
         axes.set_axis_off()
-        if point:
-            axes.imshow(point["sheet"], interpolation="nearest")
-            axes.set_title(f"{name}, {point['seconds']:,.0f} s")
+        axes.imshow(point["sheet"], interpolation="nearest")
+        axes.set_title(f"{name}, {point['seconds']:,.0f} s")
     figure.savefig(file)
 
 
@@ -193,34 +141,53 @@ def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="bench/run.py --quality", description=__doc__)
     parser.add_argument("data", type=lambda name: str(Path(name).resolve()) if Path(name).exists() else name)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--size", type=int, default=64, help="4 to 7 times a power of two")
-    parser.add_argument("--images", type=int, default=90_000, help="that the stock run trains on")
+    parser.add_argument("--size", type=int, default=64)
+    parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("--in-turn", action="store_true", help="give each run the whole machine")
     parser.add_argument("--count", type=int, default=1000, help="generated images for each distance")
-    parser.add_argument("--real-count", type=int, default=MOST)
+    parser.add_argument("--real-count", type=int, default=2000)
     parser.add_argument("--features", default="dinov2")
     parser.add_argument("--device", choices=["cpu", "cuda"])
     parser.add_argument("--out", type=Path, help="[default: a folder under reports/ for these options]")
     options = parser.parse_args(argv)
-    name = Path(options.data).name
-    out = (options.out or Path(f"reports/quality-{name}-{options.size}-{options.images}")).resolve()
-    curves: dict[str, list[list[Point]]] = {"stock DCGAN, eager": [], "ganforge": []}
-    with ExitStack() as stack:
-        race = Race(options, sets.opened(stack, options.data, Config(size=(options.size,) * 2), (), say))
-        for seed in options.seeds:
-            stock = race.stock(out / f"stock-{seed}", seed)
-            curves["stock DCGAN, eager"].append(stock)
-            curves["ganforge"].append(race.ours(out / f"ours-{seed}", seed, stock[-1]["seconds"]))
-        gain = race.engine_gain(Run(out / f"ours-{options.seeds[0]}"))
-    rows = [verdict(*pair) for pair in zip(*curves.values(), strict=True)]
-    machine, features = hardware(race.device), race.judge.network.name
-    print(f"{name} at {options.size} px; {features}; {machine}\n")
-    print("seed" + "".join(f"{title:>15}" for title in rows[0]))
-    for seed, row in zip(options.seeds, rows, strict=True):
-        print(f"{seed:4}" + "".join(f"{'never' if v is None else f'{v:,.1f}':>15}" for v in row.values()))
-    print(
-        f"\nThe engine makes the recipe's step {gain:.2f}x as fast; the rest of `x sooner` is the recipe's."
+    name, device = Path(options.data).name, choose_device(options.device)
+    options.device = device.type
+    at_once = 1 if options.in_turn or device.type == "cuda" else min(len(RECIPES), usable_cores())
+    threads = usable_cores() // at_once
+    out = options.out or Path(
+        f"reports/quality-{name}-{options.size}px-{options.minutes:g}min-{threads}cores"
     )
-    report = {"hardware": machine, "arguments": argv, "engine_gain": gain, "rows": rows, "curves": curves}
+    folders = {
+        seed: [out / f"{Path(recipe).stem}-{seed}" for recipe in RECIPES.values()] for seed in options.seeds
+    }
+    for seed in options.seeds:
+        with ThreadPoolExecutor(at_once) as pool:
+            list(pool.map(partial(train, options, seed, threads), RECIPES.values(), folders[seed]))
+    with ExitStack() as stack:
+        config = Config(size=(options.size, options.size))
+        real = sets.opened(stack, options.data, config, (), say)
+        net, pictures = (
+            network(options.features, real.size, device),
+            sets.of_data(real, options.real_count, "real images"),
+        )
+        judge = Judge(pictures, net, device, cache_root(config) / "features", say)
+        curves = {
+            label: [curve(options, folders[seed][place], real, judge) for seed in options.seeds]
+            for place, label in enumerate(RECIPES)
+        }
+    print(f"{name} at {options.size} px; {net.name}; {hardware(device)}; {threads} of them a run")
+    rows = [verdict(*pair) for pair in zip(*curves.values(), strict=True)]
+    for place, (seed, row) in enumerate(zip(options.seeds, rows, strict=True)):
+        print(f"\n{f'seed {seed}':12}" + "".join(f"{key:>11}" for key in SHOWN))
+        for label, runs in curves.items():
+            for point in runs[place]:
+                print(f"{label:12}" + "".join(f"{point[key]:11.5g}" for key in SHOWN))
+        print(
+            *(f"{key}: {'never' if value is None else f'{value:,.2f}'}" for key, value in row.items()),
+            sep="\n",
+        )
+    report = {"hardware": hardware(device), "arguments": argv, "rows": rows, "curves": curves}
     (out / "quality.json").write_text(json.dumps(report, indent=1, default=lambda _sheet: None))
-    compare(curves["stock DCGAN, eager"][0], curves["ganforge"][0], out / "samples.png")
+    rival, ours = (runs[0] for runs in curves.values())
+    compare(rival, ours, out / "samples.png")
     plot(curves, f"{name}, {options.size} px: lower is better", out / "quality.png")

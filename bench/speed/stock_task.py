@@ -88,6 +88,14 @@ class StockTask:
                 fixed.data = fixed.data.to(dtype)
         for module, name in AROUND if level.compile else ():  # each contender has a process to itself
             setattr(module, name, torch.compile(getattr(module, name), mode=level.compile, dynamic=False))
+        if level.compile:  # the frozen backbone, and all around it, runs outside D's `forward`
+            for owner, method in ((getattr(task.d, "critic", None), "features"), (task.d, "describe")):
+                if hasattr(owner, method):
+                    setattr(
+                        owner,
+                        method,
+                        torch.compile(getattr(owner, method), mode=level.compile, dynamic=False),
+                    )
         task.dtype = dtype
         task.allocate()  # its noise in that type, as ours is
         self.graph, self.steps, self.rng = (

@@ -33,6 +33,7 @@ class DataSettings:
 
     # What a picture looks like
     size: tuple[int, int] | Literal["auto"] = within("auto", 1, MAX_SIDE)  # width, height
+    auto_side: int = within(64, 8, MAX_SIDE)  # the most that size = "auto" takes
     channels: int | Literal["auto"] = "auto"  # 1 grey, 3 colour, 4 with alpha; auto is 1 or 3
     input_channels: int | Literal["auto"] = "auto"  # the same, of a paired task's inputs
     # patch: random windows at native resolution; ink: a written character, cropped to its strokes

@@ -26,7 +26,11 @@ SETTINGS: dict[int, dict[str, Any]] = {
         keep_checkpoints=1, tensorboard=False, grid=0, grid_every_steps=0,
     ),
     6: dict(teacher=False, muon=0.0, warp_share=1.0),
-    7: dict(layout="legacy", labels_file="", class_names="", zip_encoding="cp437", input_half="none"),
+    7: dict(
+        layout="legacy", labels_file="", class_names="", zip_encoding="cp437", input_half="none",
+        auto_side=64, deep=False, taper=False, d_width_share=1.0, codes=False, critic="none",
+        critic_after_images=0, thumbnail_weight=0.0, feature_weight=0.0, muon_g=0.0,
+    ),
 }  # fmt: skip
 FIELDS: dict[int, dict[str, Any]] = {  # likewise, of the header itself
     5: dict(classes=(), best=True, lowest=None, held=(), mean=(), ranks=1),

@@ -20,7 +20,7 @@ LOADING = ("loader", "memory_gb", "cache_dir", "cache_gb", "workers", *FILES)
 RESUMABLE = (*BUDGET, *PLAN, *SAVING, *SHOWING, *LOADING)  # how a run is trained, never what
 NETWORKS = (
     "size", "channels", "input_channels", "network", "latent", "width", "doublings", "smooth", "d_norm",
-    "conditional", "aid", "encoder",
+    "conditional", "aid", "encoder", "deep", "taper", "d_width_share", "codes", "critic",
 )  # fmt: skip
 RESOLVED = ("size", "channels", "input_channels", "conditional")  # "auto" until the data is open
 MOST_PASSES = 256
@@ -47,8 +47,14 @@ class Settings(DataSettings):
     width: int = within(64, 1, 512)  # channels next to the image; doubled at each halving
     doublings: int = within(3, 0, 6)  # of the width, at most
     smooth: bool = False  # G upsamples with filters that draw no checkerboard
+    deep: bool = False  # the dcgan G has a dense layer first, and 3x3 blocks on its four smallest maps
+    taper: bool = False  # above 64 px, the width halves with each doubling of the size
+    d_width_share: float = within(1.0, 0, 8, above=True)  # D's width over G's
+    codes: bool = False  # G learns to draw from a description of each real image, and a prior makes new ones
     d_norm: Literal["batch", "spectral", "none"] = "batch"
     conditional: bool | Literal["auto"] = False  # learn the data's classes; auto: if it has any
+    critic: str = "none"  # D also judges frozen features: none, convnext, or a folder that holds it
+    critic_after_images: int = within(0, 0)
     # A pretrained network: none, resnet18, or a folder that holds one
     encoder: str = "none"  # the first half of the U-Net or the classifier
     aid: str = "none"  # D also judges its features
@@ -65,6 +71,8 @@ class Settings(DataSettings):
     energy_weight: float = within(0.0, 0)  # of the energy distance to the real batch, which keeps variety
     l1_weight: float = within(0.0, 0)  # of a paired task's mean absolute error
     l2_weight: float = within(0.0, 0)  # and of its mean squared error
+    thumbnail_weight: float = within(0.0, 0)  # with codes: of the squared error in an 8x8 thumbnail
+    feature_weight: float = within(0.0, 0)  # with codes or pairs: of that in the critic's coarse maps
     label_flip: float = within(0.0, 0, 0.5)  # share of real images that D is told are generated
     dropout: float = within(0.0, 0, 0.9)  # on D's input
     g_dropout: float = within(0.0, 0, 0.9)  # of the channels that the U-Net's encoder hands on
@@ -88,6 +96,7 @@ class Settings(DataSettings):
     lr_g: float = within(2e-4, 0, 1)
     lr_d: float = within(2e-4, 0, 1)
     muon: float = within(0.0, 0, 1000)  # hidden filters turn by this many times lr_d; 0 leaves them to Adam
+    muon_g: float = within(0.0, 0, 1000)  # the same for G, in multiples of lr_g
     beta1: float = within(0.5, 0, 0.9999)
     beta2: float = within(0.999, 0, 0.999999)
     gradient_cap: float = within(0.0, 0)  # a longer gradient is scaled down to this norm; 0 sets none
@@ -117,6 +126,11 @@ class Settings(DataSettings):
     tensorboard: bool = False
     grid: int = within(0, 0, 1024)  # images in each of the run's grids; 0: as many as suit the size
     grid_every_steps: int = within(0, 0)  # besides one at every score
+
+    @property
+    def code_length(self) -> int:
+        """The values of a latent that become its code."""
+        return self.latent * 3 // 5 if self.codes and self.latent > 3 else 0
 
     def warps(self) -> tuple[float, float, float, float]:
         return self.warp_shift, self.warp_zoom, self.warp_degrees, self.warp_shear

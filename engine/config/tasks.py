@@ -9,15 +9,10 @@ IMAGE_TO_IMAGE = ("unet", "lsgan")
 CLASSIFIERS = ("semi", "semi-relu", "ss-dcgan")
 
 ADVERSARIAL_KEYS = (
-    "loss",
-    "penalty",
-    "label_flip",
-    "dropout",
-    "aid",
-    "simultaneous",
-    "g_first",
-    "accumulate",
-)
+    "loss", "penalty", "label_flip", "dropout", "aid", "simultaneous", "g_first", "accumulate", "critic",
+    "feature_weight", "d_width_share",
+)  # fmt: skip
+GENERATOR_KEYS = (*ADVERSARIAL_KEYS, "conditional", "energy_weight", "codes", "thumbnail_weight", "deep")
 PAIRED_KEYS = (*ADVERSARIAL_KEYS, "l1_weight", "l2_weight", "pairs", "validation", "encoder", "g_dropout")
 CLASSIFIER_KEYS = (
     "labels", "unlabeled", "labelled_batch", "adversarial_weight", "consistency_weight", "confidence",
@@ -48,7 +43,7 @@ class TaskSpec:
 TASKS = {
     "generate": TaskSpec(
         "ganforge.tasks.generate:Generate", "dcgan", "images", GENERATORS,
-        (*ADVERSARIAL_KEYS, "conditional", "energy_weight"), "generator", "g", "sample {}",
+        GENERATOR_KEYS, "generator", "g", "sample {}",
     ),
     "colorize": TaskSpec(
         "ganforge.tasks.translate:Translate", "colorize", "colours", IMAGE_TO_IMAGE,

@@ -19,6 +19,8 @@ CANDIDATES = 8  # from each descriptor
 MARGIN = 1 / 6  # of a side: the longest shift
 MAX_MISMATCH = 0.1  # a copy's 1 - correlation is under this
 MAX_RATIO = 0.1  # and under this share of the median candidate's
+REDRAW_SIDE = 16  # of the colour thumbnails in which a loose redrawing shows
+REDRAW_RATIO = 0.5  # at most, of its distance from a real image over that image's from any other
 
 
 class Matches(NamedTuple):
@@ -90,3 +92,26 @@ def match(features: Tensor, pixels: Tensor, real_features: Tensor, real_pixels: 
         detail = _correlations(_high_pass(pixels[row]), _high_pass(real_pixels[source[row]])[:, None])
         copied[row] = 1 - detail[0] < MAX_MISMATCH
     return Matches(source, best.clamp(max=1), copied)
+
+
+def colour_thumbnails(images: Tensor) -> Tensor:
+    """Return what `redrawn` compares of uint8 [N, C, H, W]."""
+    return F.adaptive_avg_pool2d(images.float(), REDRAW_SIDE).flatten(1).round().byte().cpu()
+
+
+def redrawn(generated: Tensor, real: Tensor) -> float:
+    """Return the share of generated images that redraw a real one, however loosely.
+
+    Such an image lies far nearer to that one than any other real image does. In simple data that also
+    happens by chance, so twice the share among the real images themselves is taken off.
+    """
+    real = real.unique(dim=0).float()
+    if len(real) < 3:
+        return 0.0
+    gaps, neighbours = (each[:, 1:] for each in nearest(real, real, 3))
+    distance, source = (each[:, 0] for each in nearest(generated.float(), real, 1))
+    found = distance < REDRAW_RATIO * gaps[source, 0]
+    partner = neighbours[:, 0]
+    mutual = neighbours[partner, 0] == torch.arange(len(real))  # then the partner's next neighbour counts
+    by_chance = gaps[:, 0] < REDRAW_RATIO * gaps[partner, mutual.long()]
+    return max(found.float().mean().item() - 2 * by_chance.float().mean().item(), 0.0)

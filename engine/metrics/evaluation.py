@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ganforge.base.errors import UserError
@@ -26,6 +27,7 @@ from ganforge.nets.colour import luma
 FEWEST, MOST = 10, 50_000  # images in either set. Standard FID takes 50,000.
 MAX_PAIRWISE = 10_000  # of either set, for the measures that take every pair
 BATCH = 32
+LAYOUT_SIDE = 8
 PAIRS = 16  # in the picture of nearest neighbours
 UNREADABLE = OSError, EOFError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile  # a damaged .npz
 
@@ -48,9 +50,11 @@ class Evaluation:
     frechet: float
     fid: float | None  # the Frechet distance again, only if it was taken in the standard way
     kernel: float
+    layout: float  # the Frechet distance between 8x8 colour thumbnails, over the real ones' variance
     precision: float
     recall: float
     copies: int
+    redrawn: float  # the share that are loose copies
     sharpness: dict[str, dict[str, float]]  # measure -> generated and real
     picture: str | None = None
 
@@ -63,9 +67,11 @@ class Evaluation:
             "Features": self.features,
             "Frechet distance" if self.fid is None else "FID": f"{self.frechet:.1f}  (lower is better)",
             "Kernel distance": f"{self.kernel:.4f}  (lower is better)",
+            "Colour and layout": f"{self.layout:.3f}  (lower is better)",
             "Precision": f"{self.precision:.3f}  (share of generated images that look real)",
             "Recall": f"{self.recall:.3f}  (share of real images that are covered)",
             "Copies": verdict,
+            "Redrawn": f"{self.redrawn:.1%}  (share that loosely repeat a real image)",
         }
         for title, pair in zip(("SMD", "Tenengrad", "Laplacian"), self.sharpness.values(), strict=True):
             rows[title] = f"{pair['generated']:.2f}  (real {pair['real']:.2f})"
@@ -80,6 +86,12 @@ class Summary(NamedTuple):
     features: Tensor
     thumbnails: Tensor
     sharpness: Tensor
+    layouts: Tensor
+
+
+def _coarse(thumbnails: Tensor) -> Tensor:
+    side = copies.REDRAW_SIDE
+    return F.adaptive_avg_pool2d(thumbnails.view(-1, 3, side, side) / 255, LAYOUT_SIDE).flatten(1)
 
 
 def _cached(entry: Path) -> Tensor | None:
@@ -109,21 +121,23 @@ class Judge:
     def _summarise(self, pictures: Pictures, kind: str, cached: Tensor | None = None) -> Summary:
         if cached is None:
             self.say(f"Taking the features of {pictures.count:,} {kind} images on {self.device}")
-        features, thumbnails, sharp = [], [], []
+        features, thumbnails, sharp, layouts = [], [], [], []
         for batch in map(as_colour, pictures.batches()):
             if cached is None:
                 features.append(self.network.run(batch.to(self.device)).float())
             grey = luma(batch, 1)[:, 0]
             thumbnails.append(copies.thumbnails(grey))
             sharp.append(sharpness(grey))
+            layouts.append(copies.colour_thumbnails(batch))
         found = torch.cat(features) if cached is None else cached.to(self.device)
-        return Summary(found, torch.cat(thumbnails), torch.cat(sharp).mean(0))
+        return Summary(found, torch.cat(thumbnails), torch.cat(sharp).mean(0), torch.cat(layouts))
 
     def __call__(self, pictures: Pictures, out: Path | None = None) -> Evaluation:
         """Return the scores. With `out`, also draw the images nearest to real ones, left of their match."""
         fake = self._summarise(pictures, "generated")
         real = self.real
         frechet = distances.frechet(*(distances.Gaussian.of(each.features) for each in (fake, real)))
+        layouts = [distances.Gaussian.of(_coarse(each.layouts)) for each in (fake, real)]
         a, b = fake.features[:MAX_PAIRWISE], real.features[:MAX_PAIRWISE]
         even = min(len(a), len(b))  # a larger set would have smaller neighbourhoods
         matches = copies.match(fake.features, fake.thumbnails, real.features, real.thumbnails)
@@ -137,9 +151,11 @@ class Judge:
             frechet=frechet,
             fid=frechet if self.network.standard and pictures.count == MOST else None,
             kernel=distances.kernel(a, b),
+            layout=distances.frechet(*layouts) / max(layouts[1].variance, 1e-3),
             precision=distances.covered(a, b[:even]),
             recall=distances.covered(b, a[:even]),
             copies=int(matches.copied.sum()),
+            redrawn=copies.redrawn(fake.layouts[:MAX_PAIRWISE], real.layouts[:MAX_PAIRWISE]),
             sharpness={name: {"generated": ours, "real": theirs} for name, ours, theirs in levels},
             picture=str(out) if out else None,
         )

@@ -12,6 +12,7 @@ from ganforge.base.pixels import sheet
 from ganforge.data.loaders.batches import Batches, take
 from ganforge.data.loaders.order import in_proportion
 from ganforge.export.latents import latents
+from ganforge.metrics import copies
 from ganforge.metrics.distances import Gaussian, frechet
 from ganforge.models.generator import Model, batch_length
 
@@ -24,6 +25,7 @@ SEED = 2**32 - 1
 class Score(NamedTuple):
     distance: float  # Frechet, between features of a random network; lower is better
     variety: float  # their variance within a class, over the real images'; near 0 is mode collapse
+    redrawn: float = 0.0  # the share of samples that redraw a training image, where that is watched
 
 
 def variance(features: Tensor, labels: Tensor) -> float:
@@ -65,6 +67,7 @@ class Monitor:
         self.labels = in_proportion(counts, min(max(PIXELS // (height * width), FEWEST), MOST) // 2).repeat(2)
         self.count = len(self.labels)
         self.features = RandomFeatures(channels, self.device)
+        self.thumbnails: Tensor | None = None
         count, length = max(2, min(count or 2 * MOST, 2 * self.count)), batch_length(width, height)
         features, labels = list[Tensor](), list[Tensor]()
         for first in range(0, count, length):
@@ -78,11 +81,23 @@ class Monitor:
         self.by_class = len(classes.unique()) < len(classes)  # one image of each shows no variance within it
         self.variance = max(variance(real / self.unit, classes * self.by_class), 1e-6)
 
+    def watch_for_copies(self, batches: Batches, count: int) -> None:
+        """From now on, each score also says how many samples redraw one of the first `count` images."""
+        length = batch_length(*batches.images.shape[1:3])
+        parts = (take(batches, first, min(length, count - first))[0] for first in range(0, count, length))
+        self.thumbnails = torch.cat([copies.colour_thumbnails(part.permute(0, 3, 1, 2)) for part in parts])
+
     def __call__(self, model: Model) -> Score:
-        batches = model.render(latents(SEED, range(self.count), model.latent), self.labels)
-        fake = torch.cat([self.features(torch.from_numpy(b)) for b in batches]) / self.unit
+        batches = [
+            *map(torch.from_numpy, model.render(latents(SEED, range(self.count), model.latent), self.labels))
+        ]
+        fake = torch.cat([self.features(batch) for batch in batches]) / self.unit
         variety = variance(fake, torch.from_numpy(self.labels) * self.by_class) / self.variance
-        return Score(frechet(Gaussian.of(fake), self.real) / len(self.unit), variety)
+        score = Score(frechet(Gaussian.of(fake), self.real) / len(self.unit), variety)
+        if self.thumbnails is None:
+            return score
+        drawn = torch.cat([copies.colour_thumbnails(batch.permute(0, 3, 1, 2)) for batch in batches])
+        return score._replace(redrawn=copies.redrawn(drawn, self.thumbnails))
 
     def grid(self, model: Model, cells: int) -> np.ndarray:
         """Returns a sheet of the first images of seed 0."""

@@ -13,6 +13,7 @@ FACTOR, AMOUNT = 2.0, 0.1
 # while the pictures improve. That raises their variety, which a collapse lowers, so it gets a wider margin.
 VARIED, VARIED_FACTOR, VARIED_AMOUNT = 0.5, 4.0, 1.0
 PAIR_FACTOR = 1.03  # the error on held-out pairs is steady, and creeps up as the rest are learned by heart
+MOST_REDRAWN = 0.01  # of the samples of the best
 SAMENESS = 0.2  # of the data's variety
 
 
@@ -22,7 +23,13 @@ def _collapsed(score: AnyScore, lowest: float) -> bool:
     return not score.distance <= max(factor * lowest, lowest + amount)
 
 
+def _redraws(score: AnyScore) -> bool:
+    return isinstance(score, Score) and score.redrawn > MOST_REDRAWN
+
+
 def is_best(score: AnyScore, lowest: float | None) -> bool:
+    if _redraws(score):
+        return False
     if lowest is None:
         return True
     return (
@@ -34,6 +41,11 @@ def is_best(score: AnyScore, lowest: float | None) -> bool:
 
 def collapse(score: AnyScore, lowest: float | None, best: int, finished: bool) -> str | None:
     """Returns a warning, if one is due. Little variety is normal early on, so it counts only at the end."""
+    if isinstance(score, Score) and _redraws(score):
+        return (
+            f"{score.redrawn:.0%} of the samples redraw a training image. Commands use the best checkpoint, "
+            f"step {best:,}, from before that. More images help; more time does not."
+        )
     if isinstance(score, ClassScore):
         if lowest is not None and _collapsed(score, lowest):
             return (

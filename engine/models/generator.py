@@ -1,11 +1,11 @@
 """A trained generator, from a run or an ONNX file, behind one torch-free interface."""
 
 import unicodedata
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from ganforge.base.limits import cpu_count
 from ganforge.base.pixels import as_array, gif, png, sheet
 from ganforge.base.pool import ordered_map
 from ganforge.config.parsing import nearest
+from ganforge.data.images.decode import ImageSpec, decode, window
 from ganforge.export.latents import LIMIT, latents
 
 BATCH_PIXELS = 64 * 64 * 64  # bounds the memory of one forward pass
@@ -24,8 +25,17 @@ MAX_FILES = 10_000_000
 NO_CLASSES = "this model has no classes; train one that has with --set conditional=true"
 KEYFRAMES = 6  # of an interpolation
 FRAMES_PER_KEYFRAME = 20
+VARIATION = 0.3  # the spread of codes around a photo's, where the whole set's is 1
 
 Labels = Callable[[range], np.ndarray]  # from images' indices to their labels
+Photo = str | Path | np.ndarray
+
+
+class Codec(NamedTuple):
+    """The way through a run's codes, which an ONNX file lacks."""
+
+    encode: Callable[[np.ndarray], np.ndarray]  # uint8 [N, H, W, C] to codes [N, L]
+    draw: Callable[..., np.ndarray]  # codes, latents and any labels to uint8 [N, H, W, C]
 
 
 @dataclass(frozen=True)
@@ -38,6 +48,36 @@ class Model:
     backend: str  # what computes the pictures
     classes: tuple[str, ...] = ()  # a label is an index into this; empty if the model is unconditional
     fitting: dict[str, Any] = field(default_factory=dict)  # the data settings that shaped its training images
+    _codec: Codec | None = None
+
+    def like(self, photo: Photo) -> "Model":
+        """Return a model whose images are all variations of this photo: a file or a uint8 array."""
+        return self._drawing_near(self._code(photo), VARIATION)
+
+    def _code(self, photo: Photo) -> np.ndarray:
+        if self._codec is None:
+            raise UserError(
+                "drawing from a photo needs a run folder that was trained with codes=true, not an ONNX file"
+            )
+        keys = self.fitting["fit"], self.fitting["resample"], self.fitting["background"]
+        spec = ImageSpec(self.size, self.channels, *keys, "auto")
+        name = "the photo" if isinstance(photo, np.ndarray) else photo
+        try:
+            picture, _ = decode(
+                photo if isinstance(photo, np.ndarray) else expanded(photo).read_bytes(), spec
+            )
+        except (UserError, OSError) as error:
+            raise UserError(f"cannot use {name}: {error}") from None
+        return self._codec.encode(window(picture, spec)[None])
+
+    def _drawing_near(self, code: np.ndarray, spread: float) -> "Model":
+        def forward(noise: np.ndarray, *labels: np.ndarray) -> np.ndarray:
+            assert self._codec
+            return self._codec.draw(
+                (code + spread * noise[:, : code.shape[1]]).astype(np.float32), noise, *labels
+            )
+
+        return replace(self, _forward=forward)
 
     def draw(self, latents: np.ndarray, labels: np.ndarray | None = None) -> np.ndarray:
         """Return uint8 [N, H, W, C] for latents [N, latent], and labels [N] if the model has classes."""
@@ -111,26 +151,42 @@ class Model:
 
     def interpolate(
         self, out: str | Path, count: int | None = None, *, seed: int = 0, class_name: str | None = None,
-        truncation: float = 1.0,
+        truncation: float = 1.0, photos: Sequence[Photo] = (),
     ) -> Path:  # fmt: skip
-        """Write a looping GIF of `count` tiles. Tile i visits images i, i + count, ... of the seed."""
+        """Write a looping GIF of `count` tiles. Tile i visits images i, i + count, ... of the seed.
+
+        With `photos`, every tile visits its own likeness of each of them in turn.
+        """
+        if len(photos) == 1:
+            return self.like(photos[0]).interpolate(
+                out, count, seed=seed, class_name=class_name, truncation=truncation
+            )
+        keyframes = len(photos) or KEYFRAMES
         count = min(4, max(1, 512 // max(self.size))) ** 2 if count is None else count
         check_draw(count, seed, truncation)
         if (out := expanded(out)).suffix.lower() != ".gif":
             raise UserError(f"interpolate writes a GIF, so --out must end in .gif, not {out.name!r}")
-        if count * self.size[0] * self.size[1] * KEYFRAMES * FRAMES_PER_KEYFRAME > GIF_PIXELS:
+        if count * self.size[0] * self.size[1] * keyframes * FRAMES_PER_KEYFRAME > GIF_PIXELS:
             cure = "lower --count" if count > 1 else "`sample` writes stills of any size"
             raise UserError(f"{count} x {self.size[0]}x{self.size[1]} are too many pixels for a GIF; {cure}")
         labels = self._labels(class_name)(range(count))
         refuse_taken(out)
-        keys = truncation * latents(seed, range(KEYFRAMES * count), self.latent).reshape(KEYFRAMES, count, -1)
-        # A quarter circle between independent latents keeps their variance; a line would dull the middle.
-        path = (
-            np.cos(angle) * start + np.sin(angle) * end
-            for start, end in zip(keys, np.roll(keys, -1, 0), strict=True)
-            for angle in np.linspace(0, np.pi / 2, FRAMES_PER_KEYFRAME, endpoint=False)
-        )
-        create(out, gif(sheet(np.concatenate(list(self.render(noise, labels)))) for noise in path))
+        codes = [self._code(photo) for photo in photos]
+        keys = truncation * latents(seed, range(keyframes * count), self.latent).reshape(keyframes, count, -1)
+
+        def frame(start: int, angle: float) -> np.ndarray:
+            end = (start + 1) % keyframes
+            # A quarter circle between independent latents keeps their variance; a line would dull the middle.
+            noise = np.cos(angle) * keys[start] + np.sin(angle) * keys[end]
+            model = self
+            if codes:
+                model = self._drawing_near(
+                    np.cos(angle) ** 2 * codes[start] + np.sin(angle) ** 2 * codes[end], 0
+                )
+            return sheet(np.concatenate(list(model.render(noise, labels))))
+
+        angles = np.linspace(0, np.pi / 2, FRAMES_PER_KEYFRAME, endpoint=False)
+        create(out, gif(frame(start, angle) for start in range(keyframes) for angle in angles))
         return out
 
     def render(self, noise: np.ndarray, labels: np.ndarray) -> Iterator[np.ndarray]:

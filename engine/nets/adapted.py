@@ -62,7 +62,7 @@ class OwnGenerator(Adapted):
 
 
 class OwnDiscriminator(Adapted):
-    def forward(self, images: Tensor, labels: Tensor | None = None, groups: int = 1, **_: bool) -> Tensor:
+    def forward(self, images: Tensor, labels: Tensor | None = None, groups: int = 1, **_: object) -> Tensor:
         parts = zip(
             images.chunk(groups), [None] * groups if labels is None else labels.chunk(groups), strict=True
         )

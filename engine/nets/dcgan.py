@@ -9,18 +9,39 @@ from ganforge.kernels import BlockChain, ConvBlock, ConvTransposeBNReLU
 from ganforge.nets.layers import Smooth
 from ganforge.nets.parts import Stack, d_block, halved, initialised, widths
 
+MAPPING = 256  # channels of a deep generator's first layer
+REFINEMENTS = {0: 1, 1: 2, 2: 2, 3: 1}  # its 3x3 blocks on each map, from the smallest
+
+
+def _refinement(channels: int) -> ConvBlock:
+    return ConvBlock(
+        nn.Conv2d(channels, channels, 3, 1, 1, bias=False), nn.BatchNorm2d(channels), nn.ReLU(True)
+    )
+
 
 def generator(config: Config, inputs: int) -> nn.Module:
-    """Return Radford's generator, as in pytorch/examples."""
+    """Return Radford's generator, as in pytorch/examples, or a `deep` one."""
     sizes = widths(config)[::-1]
-    blocks = [
-        ConvTransposeBNReLU(inputs, sizes[0], halved(config, len(sizes), up=True), 1, 0),
-        *(ConvTransposeBNReLU(a, b) for a, b in pairwise(sizes)),
-        ConvBlock(nn.ConvTranspose2d(sizes[-1], config.channels, 4, 2, 1, bias=False), nn.Tanh()),
-    ]
+    blocks: list[ConvBlock] = []
+    if config.deep:  # with no BatchNorm, which a small batch of 1x1 maps would starve
+        hidden = min(MAPPING, 2 * sizes[0])
+        blocks.append(ConvBlock(nn.Conv2d(inputs, hidden, 1), nn.ReLU(True)))
+        inputs = hidden
+    blocks.append(ConvTransposeBNReLU(inputs, sizes[0], halved(config, len(sizes), up=True), 1, 0))
+    upsamplings: list[ConvBlock] = []
+    for level, channels in enumerate(sizes):
+        if config.deep:
+            blocks += [_refinement(channels) for _ in range(REFINEMENTS.get(level, 0))]
+        if level + 1 < len(sizes):
+            blocks.append(ConvTransposeBNReLU(channels, sizes[level + 1]))
+        else:
+            blocks.append(
+                ConvBlock(nn.ConvTranspose2d(channels, config.channels, 4, 2, 1, bias=False), nn.Tanh())
+            )
+        upsamplings.append(blocks[-1])
     chain = initialised(BlockChain(*blocks))
     if config.smooth:
-        for block in blocks[1:]:
+        for block in upsamplings:
             Smooth().attach(block)
     return chain
 

@@ -1,6 +1,7 @@
 """The table of network families, and the generator and discriminator that most of them share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -13,12 +14,16 @@ from ganforge.config.settings import Config
 from ganforge.nets import dcgan, lsgan, resnet, unet
 from ganforge.nets.aid import Aid
 from ganforge.nets.classifiers import Classifier, published_generator
+from ganforge.nets.codes import Coder, Prior
+from ganforge.nets.critic import Critic
 from ganforge.nets.layers import ClassVectors, SpectralNorm
 
 PROJECTION = 63  # D's outputs that the class weighs; with the plain score they fill a tile of 64
 # G's class vectors start small. All images of a class pull its weights one way, while latents pull every way,
 # so vectors as long as a latent soon drown it, and G draws one picture for each class.
 CLASS_START = 0.03
+CODE_GAIN, NOISE_GAIN = 1.3, 0.5  # of the two parts of G's input
+CODE_BLUR = 0.2  # the noise on a real image's code
 Builder = Callable[[Config, int], Any]  # makes a module from the settings and a count of classes or channels
 
 
@@ -39,8 +44,14 @@ class Generator(nn.Module):
         classes = classes if conditioning == "vector" else 0
         self.blocks = blocks(config, self.noise_shape[0] * (2 if classes else 1))
         self.classes = ClassVectors(classes, config.latent, CLASS_START) if classes else None
+        self.prior = Prior(config, classes) if config.code_length else None
 
-    def forward(self, latents: Tensor, labels: Tensor | None = None) -> Tensor:
+    def forward(self, latents: Tensor, labels: Tensor | None = None, codes: Tensor | None = None) -> Tensor:
+        """Training gives the `codes` of real images. Otherwise the prior makes them of the latents."""
+        if self.prior:
+            draws, noise = latents[:, : self.prior.length], latents[:, self.prior.length :]
+            codes = self.prior(latents, labels) if codes is None else codes + CODE_BLUR * draws
+            latents = torch.cat([CODE_GAIN * codes, NOISE_GAIN * noise], 1)
         if self.classes:
             latents = torch.cat([latents, self.classes(labels)], 1)
         # With the strides of channels-last, as the weight has, or Inductor expects another layout of cuDNN.
@@ -57,34 +68,47 @@ class Discriminator(nn.Module):
     `groups` and `twice` are those of `BlockChain`.
     With `classes`, the score gains the product of further outputs and the label's vector
     (Miyato and Koyama 2018). An `aided` call gives [N, 4]: its own score and the `Aid`'s three.
+    Given the `maps` of its `Critic`, it adds that one's scores.
     """
 
     def __init__(self, blocks: Builder, config: Config, classes: int = 0) -> None:
         super().__init__()
         outputs = 1 + (PROJECTION if classes else 0)
-        self.blocks = blocks(config, outputs)
+        self.blocks = blocks(
+            replace(config, width=max(1, round(config.width * config.d_width_share))), outputs
+        )
         self.aid = None if config.aid == "none" else Aid(config, outputs)
         self.classes = ClassVectors(classes, PROJECTION, PROJECTION**-0.5) if classes else None
         if config.d_norm == "spectral":
             for conv in [layer for layer in self.modules() if isinstance(layer, nn.Conv2d)]:
                 if list(conv.parameters()):
                     register_parametrization(conv, "weight", SpectralNorm(conv.weight))
+        self.critic = None if config.critic == "none" else Critic(config, outputs)
+        self.coder = Coder(config) if config.code_length else None
         self.bounded = config.d_norm == "spectral"
         self.channels = config.channels
 
     def forward(
         self, images: Tensor, labels: Tensor | None = None, groups: int = 1, twice: bool = False,
-        aided: bool = False,
+        aided: bool = False, maps: Sequence[Tensor] = (),
     ) -> Tensor:  # fmt: skip
         out = self.blocks(images, groups, twice).flatten(2)  # [N, outputs, scores]
         if aided and self.aid:
             out = torch.cat([out, self.aid(images[:, : self.channels], groups)], 2)
+        if maps and self.critic:  # its scores weigh as much in all as those on the pixels
+            scores = self.critic(list(maps))
+            out = torch.cat([out.repeat(1, 1, max(1, scores.shape[2] // out.shape[2])), scores], 2)
         if not self.classes:
             return out.squeeze(1, 2)
         vectors = self.classes(labels)[..., None]
         return (
             out[:, 0] + (out[:, 1:] * (F.normalize(vectors) if self.bounded else vectors)).sum(1)
         ).squeeze(1)
+
+    def describe(self, images: Tensor) -> Tensor:
+        """Returns what the coder makes a code of, for images [N, H, W, C]."""
+        assert self.coder
+        return self.coder.describe(images, self.critic.backbone if self.critic else None)
 
 
 class Family:

@@ -18,7 +18,10 @@ from ganforge.kernels import fuse
 from ganforge.nets.adapted import OwnDiscriminator, OwnGenerator, duplicate
 from ganforge.nets.families import FAMILIES, Family
 
-NOT_OWN = ("network", "width", "doublings", "smooth", "d_norm", "aid")  # settings that shape built-in ones
+NOT_OWN = (  # settings that shape the built-in networks
+    "network", "width", "doublings", "smooth", "d_norm", "aid", "deep", "taper", "d_width_share", "codes",
+    "critic", "muon_g",
+)  # fmt: skip
 PROBE = 3  # images in a trial call
 # Names of autograd's nodes through which a probability stays one.
 PASSING = (

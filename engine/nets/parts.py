@@ -8,6 +8,7 @@ from ganforge.kernels import BlockChain, ConvBlock
 from ganforge.kernels.ops import rectify_
 
 SLOPE = 0.2
+NARROWEST = 16  # channels that `taper` leaves
 
 
 def halvings(size: tuple[int, int]) -> int:
@@ -15,10 +16,17 @@ def halvings(size: tuple[int, int]) -> int:
     return max(0, (min(size) // 4).bit_length() - 1)
 
 
+def tapered(config: Config) -> int:
+    """Return how many levels next to the image are narrower than `width`."""
+    return max(halvings(config.size) - halvings((64, 64)), 0) if config.taper else 0
+
+
 def widths(config: Config, fewest: int = 1, most: int | None = None) -> list[int]:
     """Return the channels after each halving of the image."""
     levels = range(max(fewest, halvings(config.size)))[:most]
-    return [config.width * 2 ** min(level, config.doublings) for level in levels]
+    narrowest = min(config.width, NARROWEST)
+    levels_past = (level - tapered(config) for level in levels)  # from the first of full width
+    return [max(int(config.width * 2 ** min(level, config.doublings)), narrowest) for level in levels_past]
 
 
 def padded(x: Tensor, multiple: int) -> Tensor:

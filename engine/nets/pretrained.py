@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ganforge.base import hub
 from ganforge.base.errors import UserError, first_line
 from ganforge.kernels import BlockChain, ConvBlock
+from ganforge.nets import convnext
 from ganforge.nets.colour import IMAGENET_MEAN, IMAGENET_STD
 from ganforge.nets.parts import Residual, Stack
 
@@ -80,14 +81,22 @@ def _folded(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     return folded
 
 
+BACKBONES = {  # a setting: its network, where that comes from, and how its file becomes buffers
+    "aid": (ResNet, RESNET, _folded),
+    "encoder": (ResNet, RESNET, _folded),
+    "critic": (convnext.ConvNeXt, convnext.CONVNEXT, convnext.folded),
+}
+
+
 def pretrained(setting: str, value: str) -> dict[str, Tensor]:
-    """Return the buffers of the ResNet that a setting names."""
-    file = hub.weights(value, RESNET, setting, other="none")
-    with torch.device("meta"):
-        shapes = {name: t.shape for name, t in ResNet().named_buffers()}
-    refusal = f"{file} is not a ResNet-18 in the layout of {RESNET.repository}"
+    """Return the buffers of the backbone that a setting names."""
+    net, model, folded = BACKBONES[setting]
+    file = hub.weights(value, model, setting, other="none")
+    with torch.random.fork_rng([]):
+        shapes = {name: t.shape for name, t in net().named_buffers()}
+    refusal = f"{file} does not hold a network in the layout of {model.repository}"
     try:
-        buffers = _folded(load_file(file))
+        buffers = folded(load_file(file))
     except (SafetensorError, KeyError, RuntimeError) as error:
         raise UserError(f"{refusal} ({first_line(error)})") from None
     if {name: t.shape for name, t in buffers.items()} != shapes:

@@ -22,7 +22,10 @@ def fade(updates: Tensor) -> Tensor:
 def normed_filters(net: nn.Module) -> list[str]:
     """Returns the names of the filters that a BatchNorm follows, so that their length changes nothing."""
     blocks = ((name, each) for name, each in net.named_modules() if isinstance(each, ConvBlock))
-    return [f"{name}.0.weight" for name, each in blocks if any(isinstance(n, nn.BatchNorm2d) for n in each)]
+    normed = ((name, each[0]) for name, each in blocks if any(isinstance(n, nn.BatchNorm2d) for n in each))
+    return [
+        f"{name}.0.{part}" for name, conv in normed for part, t in conv.named_parameters() if t.dim() == 4
+    ]
 
 
 def orthogonalised(matrix: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,19 +1,23 @@
 """The adversarial step, whatever G draws from."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial, reduce
 from itertools import pairwise
 from operator import add
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.utils import parametrize
 
+from ganforge.data.loaders.batches import Batches, take
 from ganforge.tasks.augment import DRAWS, WARP_DRAWS, augment, draw_warps, warp
 from ganforge.tasks.losses import LOSSES, penalty
 from ganforge.tasks.task import LOSS_G, Task
+
+MIXER_IMAGES = 64  # from which the critic takes the mean and spread of its features
 
 
 class Batch(NamedTuple):
@@ -24,6 +28,8 @@ class Batch(NamedTuple):
     labels: Tensor | None
     rows: slice  # of the whole batch
     extra_loss: Tensor | float  # what G pays besides the adversarial loss
+    real_maps: Sequence[Tensor] = ()  # the critic's features, which every pass through D shares
+    fake_maps: Sequence[Tensor] = ()
 
     def with_extra_loss(self, loss: Tensor) -> Tensor:
         return loss + self.extra_loss if isinstance(self.extra_loss, Tensor) else loss
@@ -57,7 +63,7 @@ class Adversarial(Task):
         shares = []
         for rows in self.passes:
             with torch.set_grad_enabled(reuse_fakes or simultaneous):
-                batch = self._batch(rows, draw=0)
+                batch = self._batch(rows, 0, aided)
             shares.append(self._backward_d(batch, penalise, simultaneous, aided))
         self.optimizers["d"].update()
         metrics = reduce(add, shares)
@@ -75,15 +81,17 @@ class Adversarial(Task):
 
     def _backward_d(self, batch: Batch, penalise: bool, simultaneous: bool, aided: bool) -> Tensor:
         """Adds D's gradients, and G's too if `simultaneous`. Returns this pass's share of `METRICS`."""
-        real, fake, labels, rows, _ = batch
+        real, fake, labels, rows, _, real_maps, fake_maps = batch
         config, d = self.config, partial(self._scores, aided=aided)
         with self._cached_weights():
             if simultaneous:  # two calls, so that G's gradient does not cross the real half
-                scores = torch.cat([d(real, labels), fake_scores := d(fake, labels)])
-            else:
-                scores = d(
-                    torch.cat([real, fake.detach()]), None if labels is None else labels.repeat(2), groups=2
+                scores = torch.cat(
+                    [d(real, labels, maps=real_maps), fake_scores := d(fake, labels, maps=fake_maps)]
                 )
+            else:
+                maps = [torch.cat([a, b.detach()]) for a, b in zip(real_maps, fake_maps, strict=True)]
+                both_labels = None if labels is None else labels.repeat(2)
+                scores = d(torch.cat([real, fake.detach()]), both_labels, groups=2, maps=maps)
             halves = scores.chunk(2)  # their gradients meet in one launch, where two slices' take five
             flipped = None if self.flipped is None else self.flipped[rows]
             total = d_loss = self.loss.of_d(halves[0], halves[1], flipped)
@@ -105,16 +113,17 @@ class Adversarial(Task):
         d, losses = partial(self._scores, aided=aided), []
         with self.optimizers["d"].frozen():
             for rows in self.passes:
-                batch = reused or self._batch(rows, draw)
+                batch = reused or self._batch(rows, draw, aided)
                 with self._cached_weights():
-                    loss = self.loss.of_g(d(batch.fake, batch.labels), partial(d, batch.real, batch.labels))
+                    real_scores = partial(d, batch.real, batch.labels, maps=batch.real_maps)
+                    loss = self.loss.of_g(d(batch.fake, batch.labels, maps=batch.fake_maps), real_scores)
                     loss = batch.with_extra_loss(loss)
                 self.optimizers["g"].backward(loss := self._weighted(loss, batch))
                 losses.append(loss.detach())
         self.optimizers["g"].update()
         return reduce(add, losses)
 
-    def _batch(self, rows: slice, draw: int) -> Batch:
+    def _batch(self, rows: slice, draw: int, aided: bool = False) -> Batch:
         """Returns these rows' real images and G's, as D will see them."""
         config, first = self.config, self.rank_rows.start
         indices = self.rows()[rows.start - first : rows.stop - first]
@@ -126,8 +135,19 @@ class Adversarial(Task):
         if self.warps is not None:
             real = warp(real, self.warps[rows], *config.warps())
         batch = self.generate(real.to(self.dtype), labels, self.latents[draw, rows], rows)
-        real, fake = self._augmented(batch.real, 0, rows), self._augmented(batch.fake, 1 + draw, rows)
-        return batch._replace(real=real, fake=fake)
+        # G aims at each real image if it was told of it. The two are then augmented alike, to be compared.
+        aimed = bool(config.code_length) or (config.paired and config.feature_weight > 0)
+        real = self._augmented(batch.real, 0, rows)
+        fake = self._augmented(batch.fake, 0 if aimed else 1 + draw, rows)
+        batch = batch._replace(real=real, fake=fake)
+        if not aided or config.critic == "none":
+            return batch
+        real_maps, fake_maps = self.d.critic.features(real), self.d.critic.features(fake)
+        batch = batch._replace(real_maps=real_maps, fake_maps=fake_maps)
+        if not (aimed and config.feature_weight):
+            return batch
+        feature_loss = config.feature_weight * self.d.critic.feature_loss(real_maps, fake_maps)
+        return batch._replace(extra_loss=batch.with_extra_loss(feature_loss))
 
     def _augmented(self, images: Tensor, draw: int, rows: slice) -> Tensor:
         config = self.config
@@ -136,7 +156,7 @@ class Adversarial(Task):
             return images
         return images * self.dropout_mask[draw, rows] / (1 - config.dropout)
 
-    def _scores(self, images: Tensor, labels: Tensor | None, **how: int) -> Tensor:
+    def _scores(self, images: Tensor, labels: Tensor | None, **how: Any) -> Tensor:
         return self.d(images.permute(0, 3, 1, 2), labels, **how).to(self.metrics.dtype)
 
     def _weighted(self, value: Tensor, batch: Batch) -> Tensor:
@@ -146,6 +166,11 @@ class Adversarial(Task):
     def _cached_weights(self) -> AbstractContextManager[object]:
         """Gives an update's passes one spectral norm. The cache would confuse a user's copied layers."""
         return nullcontext() if self.family.foreign else parametrize.cached()
+
+    def fit(self, whole: Batches, count: int, inherited: bool) -> None:
+        if self.config.critic != "none" and not inherited:
+            images = take(whole, 0, min(count, MIXER_IMAGES))[0] / 127.5 - 1
+            self.d.critic.fit(images.to(self.dtype), torch.Generator().manual_seed(self.config.seed))
 
     def allocate(self) -> None:
         config, n = self.config, self.config.batch

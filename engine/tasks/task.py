@@ -27,6 +27,7 @@ METRICS = ("loss_d", "loss_g", "d_real", "d_fake")
 LOSS_D, LOSS_G = 0, 1  # their places in it
 CALIBRATION_PIXELS = 2**20  # in each of the batches that give a finished network its BN statistics
 CALIBRATION_BATCHES = 2
+BRIEF_STEPS = 1000
 
 
 class Variant(NamedTuple):
@@ -115,22 +116,37 @@ class Task(ABC):
         half_life = config.ema_half_life_images / config.batch
         if net == "g":
             half_life = half_life * config.g_updates / config.d_updates
-            return UpdateRule(config.lr_g, *betas, half_life, gradient_cap=config.gradient_cap)
+            return UpdateRule(config.lr_g, *betas, half_life, 0.0, config.gradient_cap, config.muon_g)
         half_life = half_life if config.task_spec.ships == "d" else 0
         return UpdateRule(config.lr_d, *betas, half_life, config.clip, config.gradient_cap, config.muon)
 
     def variant(self, step: int) -> Variant:
         config = self.config
         penalise = config.penalty != "none" and step % config.penalty_every == 0
-        aided = config.aid != "none" and step * config.batch >= config.aid_after_images
+        aided = step * config.batch >= self._aided_from()
         return Variant(penalise, (step + 1) % config.d_updates == 0, aided)
 
     def variants(self) -> list[Variant]:
         config = self.config
         period = range(math.lcm(config.penalty_every, config.d_updates))
-        return sorted(
-            {self.variant(start + step) for start in (0, config.aid_after_images) for step in period}
-        )
+        starts = (0,) if math.isinf(aided_from := self._aided_from()) else (0, int(aided_from))
+        return sorted({self.variant(start + step) for start in starts for step in period})
+
+    def is_brief(self, variant: Variant) -> bool:
+        """Returns whether the variant only warms up, for too few steps to repay compiling it."""
+        return not variant.aided and self._aided_from() <= BRIEF_STEPS * self.config.batch
+
+    def _aided_from(self) -> float:
+        """Returns the number of images after which D also judges pretrained features."""
+        if self.config.aid != "none":
+            return self.config.aid_after_images
+        return math.inf if self.config.critic == "none" else self.config.critic_after_images
+
+    def fit(self, whole: Batches, count: int, inherited: bool) -> None:  # noqa: B027
+        """Sets what a new run takes from its `count` images, except what `inherited` weights depend on.
+
+        `whole` has the batches of all ranks, so that their number changes nothing.
+        """
 
     def rows(self) -> Tensor:
         """Returns this step's rows of `batches.images`."""

@@ -30,7 +30,11 @@ if TYPE_CHECKING:
 
 FROM_DATA = ("size", "channels", "input_channels", "background", "input_half")  # a `Dataset` decides these
 LEAST_SHARED = 0.1  # of a run's images; data with fewer of them is other data
-PRETRAINED = {"aid": "d.buffer.aid.", "encoder": "{net}.buffer.encoder."}  # setting: its place in the state
+PRETRAINED = {  # a setting, and the place of its network in the state
+    "aid": "d.buffer.aid.",
+    "encoder": "{net}.buffer.encoder.",
+    "critic": "d.buffer.critic.backbone.",
+}
 
 
 def train(
@@ -74,6 +78,8 @@ def train(
                 if parent:
                     stepper.check(parent.state)
                     stepper.load(parent.weights(stepper.state(), header.classes))
+                whole = dataset.batches(asked.batch, asked.seed) if ranks.size > 1 else stepper.batches
+                stepper.task.fit(whole, header.count, inherited=bool(parent))
                 rank.lead(run, header, stepper, start_time)
     return run.path
 
@@ -233,7 +239,7 @@ def device_of(name: str | None) -> "torch.device":
 
 def _pretrained(settings: Settings, given: dict[str, Any]) -> "tuple[Settings, dict[str, torch.Tensor]]":
     """Returns the pretrained part of a new run's state. A recipe does without what it cannot download."""
-    from ganforge.nets.pretrained import pretrained
+    from ganforge.nets.pretrained import BACKBONES, pretrained
 
     state: dict[str, torch.Tensor] = {}
     for key, place in PRETRAINED.items():
@@ -243,7 +249,7 @@ def _pretrained(settings: Settings, given: dict[str, Any]) -> "tuple[Settings, d
             prefix = place.format(net=settings.task_spec.ships)
             state |= {prefix + part: value for part, value in pretrained(key, name).items()}
         except UserError as error:
-            if key in given or name != "resnet18":
+            if key in given or name != BACKBONES[key][1].name:
                 raise
             say(f"Warning: training with {key}=none, which learns less from few images: {error}")
             settings = settings.updated({key: "none"})

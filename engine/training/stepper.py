@@ -150,7 +150,8 @@ class Stepper:
             with self._backend():
                 for variant, step in steps.items():
                     self.load(start)
-                    run = self._with_draws(task, compile_step(step) if plan.compile else step)
+                    compiling = plan.compile and not task.is_brief(variant)
+                    run = self._with_draws(task, compile_step(step) if compiling else step)
                     self._recorded[variant] = run
                     self._runs[variant] = capture(run, 1, self.rng, pool).replay if plan.graph else run
                     self.load(start)

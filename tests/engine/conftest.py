@@ -82,6 +82,35 @@ def resnet(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def convnext(tmp_path_factory):
+    """A folder that holds a ConvNeXt-atto with random weights, in timm's layout."""
+    import torch
+    from safetensors.torch import save_file
+
+    rng, weights = torch.Generator().manual_seed(0), {}
+
+    def layer(name, *shape):
+        noise = torch.randn(shape, generator=rng)
+        weights[f"{name}.weight"] = noise / noise[0].numel() ** 0.5 if len(shape) > 1 else 1 + 0.2 * noise
+        weights[f"{name}.bias"] = 0.2 * torch.randn(shape[0], generator=rng)
+
+    layer("stem.0", 40, 3, 4, 4)
+    layer("stem.1", 40)
+    for stage, (n, depth) in enumerate(((40, 2), (80, 2), (160, 6), (320, 2))):
+        if stage:
+            layer(f"stages.{stage}.downsample.0", n // 2)
+            layer(f"stages.{stage}.downsample.1", n, n // 2, 2, 2)
+        for block in (f"stages.{stage}.blocks.{number}" for number in range(depth)):
+            layer(f"{block}.conv_dw", n, 1, 7, 7)
+            layer(f"{block}.norm", n)
+            layer(f"{block}.mlp.fc1", 4 * n, n, 1, 1)
+            layer(f"{block}.mlp.fc2", n, 4 * n, 1, 1)
+            weights[f"{block}.gamma"] = torch.rand(n, generator=rng)
+    save_file(weights, (folder := tmp_path_factory.mktemp("convnext")) / "model.safetensors")
+    return folder
+
+
+@pytest.fixture(scope="session")
 def scenes(tmp_path_factory):
     """Smooth colour photos: 14 in `train/`, and 10 of other shapes in `test/`."""
     root, rng = tmp_path_factory.mktemp("scenes"), np.random.default_rng(0)

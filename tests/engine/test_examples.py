@@ -32,7 +32,7 @@ def classed(pictures, tiny, tmp_path_factory):
     for name in CLASSES:
         shutil.copytree(pictures, root / "data" / name)
     settings = tiny | {"size": (20, 16), "width": 16, "channels": 1, "lr_g": 0.02, "conditional": True}
-    run = ganforge.train(root / "data", root / "run", steps=20, **settings)
+    run = ganforge.train(root / "data", root / "run", steps=20, codes=False, deep=False, **settings)
     return run, ganforge.export(run)
 
 

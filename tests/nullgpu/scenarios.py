@@ -79,7 +79,9 @@ def recipes(names, settings):
     """Trains, resumes and uses each recipe. Returns each one's plan and its number of replays."""
     leave_unbuilt()
     stepper.RACE_SECONDS = 0  # first tiles only
-    pretrained.pretrained = lambda *_: dict(pretrained.ResNet().named_buffers())  # no download
+    pretrained.pretrained = lambda setting, _: dict(
+        pretrained.BACKBONES[setting][0]().named_buffers()
+    )  # no download
     found = {}
     with tempfile.TemporaryDirectory() as scratch:
         write_data(root := Path(scratch))

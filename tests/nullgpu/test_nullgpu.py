@@ -45,7 +45,7 @@ def test_every_recipe_is_captured_on_an_h100():
 
 def test_the_default_recipe_compiles_on_a_t4():
     """Its latent is a 1x1 map and its images are grey, so cuDNN may take either for the other layout."""
-    assert_whole("T4", ["dcgan"], compile=True, channels=1, **SMALL)
+    assert_whole("T4", ["dcgan"], compile=True, channels=1, critic="none", deep=False, **SMALL)
 
 
 @exhaustive

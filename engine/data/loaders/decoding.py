@@ -30,7 +30,6 @@ from ganforge.data.images.ink import paper_of
 from ganforge.data.sources import Source, checksum
 from ganforge.data.sources.selection import spread
 
-AUTO_SIDE = 64
 PAPER_SAMPLE = 64
 SAMPLE = 256
 CHUNK_BYTES = 1 << 20  # the allocator reuses buffers this small, and faults larger ones in anew
@@ -86,8 +85,9 @@ def probe(source: Source, settings: DataSettings) -> tuple[ImageSpec, int]:
             skipped[name] = str(error)
     if not sizes:
         raise source.nothing_usable(skipped)
-    side = min(max(round(statistics.median_low(map(min, sizes)) / 8), 1) * 8, AUTO_SIDE)
-    suited = sizes[0] if len(set(sizes)) == 1 and all(4 <= s <= AUTO_SIDE for s in sizes[0]) else (side, side)
+    side = min(max(round(statistics.median_low(map(min, sizes)) / 8), 1) * 8, settings.auto_side)
+    as_they_are = len(set(sizes)) == 1 and all(4 <= each <= settings.auto_side for each in sizes[0])
+    suited = sizes[0] if as_they_are else (side, side)
     channels, inputs = (
         each if isinstance(each, int) else 1 if plain else 3 for each, plain in zip(given, grey, strict=True)
     )

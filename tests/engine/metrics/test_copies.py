@@ -49,3 +49,13 @@ def test_a_shared_gradient_is_no_copy():
 def test_new_drawings_and_blank_pictures_are_no_copies():
     images = torch.cat([scribbles(1, 40), torch.zeros(1, 64, 64)])
     assert not matched(images, scribbles(0, 300)).copied.any()
+
+
+@pytest.mark.parametrize("dimensions", [2, 8, 768])
+def test_loose_redrawings_count_and_new_images_do_not(dimensions):
+    rng = torch.Generator().manual_seed(dimensions)
+    real, new = (torch.randint(20, 236, (count, dimensions), generator=rng) for count in (200, 500))
+    assert copies.redrawn(new, torch.cat([real, real])) == 0
+    loose = real[:50] + torch.randint(-20, 20, (50, dimensions), generator=rng)
+    if dimensions == 768:
+        assert copies.redrawn(torch.cat([loose, new[:450]]), real) == pytest.approx(0.1)

@@ -125,7 +125,9 @@ def test_many_files_come_in_order_and_in_flat_memory(exported, tmp_path):
     peaks = []
     for count in (300, 3000):
         tracemalloc.start()
-        paths = sampled(exported, count, tmp_path / str(count), 0, False, False, None, 1.0, "best", "cpu")
+        paths = sampled(
+            exported, count, tmp_path / str(count), 0, False, False, None, 1.0, None, "best", "cpu"
+        )
         assert sum(path.name == f"seed0-{index:06d}.png" for index, path in enumerate(paths)) == count
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()

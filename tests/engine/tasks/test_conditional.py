@@ -56,7 +56,7 @@ def test_mistakes_are_named(run, classes, trained, pictures, tiny, tmp_path):
 
 
 def test_the_class_does_not_drown_the_latent_at_the_start(classes, tiny, tmp_path):
-    run = ganforge.train(classes, tmp_path, conditional=True, steps=50, **tiny | {"latent": 100})
+    run = ganforge.train(classes, tmp_path, conditional=True, steps=50, deep=False, **tiny | {"latent": 100})
     weights = Run(run).load("last", "model.")[1]
     of_latent, of_class = weights["blocks.0.0.weight"].flatten(1).chunk(2)
     assert (weights["classes.weight"] @ of_class).var(0).sum() < 0.5 * of_latent.square().sum()

@@ -13,14 +13,16 @@ from ganforge.runtime.compiling import compile_step, trace
 from ganforge.tasks.task import Variant
 
 SMALL = {"size": 16, "channels": 3, "width": 8, "latent": 12, "batch": 2}
+PLAIN = {"critic": "none", "codes": False, "deep": False, "muon_g": 0}
 EVERYTHING = {
     "smooth": True, "d_norm": "spectral", "loss": "relativistic", "penalty": "r1", "penalty_every": 3,
     "label_flip": 0.2, "augment": ("colour", "shift", "cutout"), "d_updates": 2, "g_updates": 2, "flip": True,
 }  # fmt: skip
 OPTIONS = {
-    "default": {},
-    "everything": EVERYTHING | {"conditional": True, "energy_weight": 5, "batch": 4},
-    "wgan": {"loss": "wasserstein", "penalty": "gp", "d_norm": "batch"},
+    "default": {"critic": "none", "deep": False},
+    "critic": {"critic_after_images": 0, "conditional": True, "deep": False},
+    "everything": EVERYTHING | PLAIN | {"conditional": True, "energy_weight": 5, "batch": 4},
+    "wgan": PLAIN | {"loss": "wasserstein", "penalty": "gp", "d_norm": "batch"},
     "dcgan-5x5": {"accumulate": 2, "conditional": True},
     "dcgan-3x3": {},
     "defects": {"label_flip": 0.2},
@@ -59,7 +61,8 @@ def test_no_variant_reads_back_or_draws(name, kernels):
         names = [op.name() for op in ops]
         assert names.count("ganforge::adam") == 1 + variant.update_g * task.config.g_updates
         assert ("ganforge::chain_backward" in names) == (kernels == "triton")
-        assert ("aten::convolution" in names) <= (kernels != "triton")  # every layer is on the kernels
+        groups = [node.args[-1] for node in nodes if node.target == torch.ops.aten.convolution.default]
+        assert kernels != "triton" or 1 not in groups  # all but depthwise layers are on the kernels
         assert "aten::_local_scalar_dense" not in names
         assert not any(torch.Tag.nondeterministic_seeded in op.tags for op in ops)
 
@@ -107,6 +110,8 @@ def test_each_precision_trains(name, kernels, dtype):
     task = task_of(name, "cpu", dtype, kernels)
     for _ in range(20):  # fp16 first lowers its loss scale
         task.step(*task.variants()[-1])
+        if all(each.scalars["updates"] > 2 for each in task.optimizers.values()):
+            break
     assert task.metrics.isfinite().all() and all(each.flat[1].any() for each in task.optimizers.values())
 
 
@@ -129,8 +134,14 @@ def test_update_ratios(d_updates, g_updates, expected):
     assert [task.optimizers[net].scalars["updates"] for net in "dg"] == [6, expected]
 
 
+def test_only_a_short_warm_up_is_too_brief_to_compile():
+    for images, expected in ((100, [True, False]), (10**6, [False, False])):
+        task = task_of({"critic_after_images": images}, "meta")
+        assert [task.is_brief(variant) for variant in task.variants()] == expected
+
+
 def test_a_lazy_penalty_has_its_own_variant():
-    task = task_of({"penalty": "r1", "penalty_every": 4})
+    task = task_of(PLAIN | {"penalty": "r1", "penalty_every": 4})
     assert [task.variant(step).penalise for step in range(5)] == [True, False, False, False, True]
     assert task.variants() == [Variant(False, True), Variant(True, True)]
 

@@ -9,7 +9,7 @@ def test_both_halves_are_flipped_and_warped_alike_and_d_sees_the_input():
     images = task.batches.images
     images[..., 3] = images[..., 0]
     task.draw(torch.Generator().manual_seed(0))
-    real, fake, _, _, cost = task._batch(slice(0, 8), 0)
+    real, fake, _, _, cost, *_ = task._batch(slice(0, 8), 0)
     assert not torch.allclose(real, images[task.batches.order[0]] / 127.5 - 1, atol=0.1)
     assert torch.equal(real[..., 3], real[..., 0]) and torch.equal(fake[..., 3], real[..., 3])
     torch.testing.assert_close(cost, 100 * (fake - real)[..., :3].abs().mean())

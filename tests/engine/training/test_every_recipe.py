@@ -26,11 +26,12 @@ def pairs(pictures, tmp_path_factory):
 
 @pytest.mark.parametrize("name", ganforge.recipes())
 def test_it_resumes_exactly_and_exports_at_an_odd_size(
-    name, classes, pairs, resnet, tiny, plain_onnx, tmp_path
+    name, classes, pairs, resnet, convnext, tiny, plain_onnx, tmp_path
 ):
     few_labels = {"labels": 4, "labelled_batch": 4, "accumulate": 1}
     special = {
         "defects": {"aid": resnet[0], "aid_after_images": 20},
+        "dcgan": {"critic": convnext, "critic_after_images": 10},
         "colorize": {"encoder": "none"},
         "semi": few_labels,
         "ss-dcgan": few_labels,
@@ -110,7 +111,7 @@ def test_with_no_network_defects_trains_unaided_and_says_so(
     for name, message in (
         ("resnet18", "cannot download"),
         ("resnet", "aid must be"),
-        (small_dino, "not a ResNet"),
+        (small_dino, "in the layout of timm/resnet18"),
     ):
         with pytest.raises(UserError, match=message):
             ganforge.train(pictures, tmp_path / "other", recipe="defects", aid=name, steps=1, **tiny)

@@ -47,7 +47,7 @@ def test_the_run_folder(trained):
     assert by_step[0]["seconds"] < by_step[20]["seconds"]
     assert 0 < by_step[20]["loss_d"] < 10
     assert {"step-00000000.png", "step-00000020.png"} <= set(os.listdir(trained / "samples"))
-    assert "size = [8, 8]\nchannels = 3\n" in (trained / "config.toml").read_text()
+    assert "size = [8, 8]\nauto_side = 64\nchannels = 3\n" in (trained / "config.toml").read_text()
 
 
 def test_ten_steps_and_ten_more_equal_twenty(trained, pictures, tiny, tmp_path):
@@ -111,7 +111,7 @@ def test_settings_that_define_a_run_cannot_change(trained_copy):
     with pytest.raises(UserError, match=r"batch cannot change under resume.*batch = 4"):
         ganforge.resume(trained_copy, steps=30, batch=8)
     config = trained_copy / "config.toml"
-    config.write_text(config.read_text().replace("lr_g = 0.0003", "lr_g = 0.1"))
+    config.write_text(config.read_text().replace("lr_g = 0.001", "lr_g = 0.1"))
     with pytest.raises(UserError, match="lr_g cannot change under resume"):
         ganforge.resume(trained_copy, steps=30)
 

@@ -10,10 +10,19 @@ from ganforge.runs.folder import Run
 
 
 def test_a_new_run_starts_as_its_parents_best(trained, pictures, tmp_path):
-    run = ganforge.train(pictures, tmp_path, from_run=trained, steps=0, batch=2, device="cpu")
+    run = ganforge.train(
+        pictures, tmp_path, from_run=trained, steps=0, batch=2, device="cpu", precision="fp32"
+    )
     (header, ours), (_, theirs) = Run(run).load(), Run(trained).load("best")
     assert (header.config.size, header.config.width, header.config.batch, header.step) == ((8, 8), 4, 2, 0)
-    np.testing.assert_array_equal(ganforge.load(run).sample(), ganforge.load(trained).sample())
+    of_g = [
+        name for name in ours if name.startswith("model.blocks") and name.endswith(("weight", "original"))
+    ]
+    assert of_g and all(torch.equal(ours[name], theirs[name]) for name in of_g)
+    # The prior is fitted anew, here to the same images.
+    np.testing.assert_allclose(
+        ganforge.load(run).sample().astype(int), ganforge.load(trained).sample(), atol=1
+    )
     of_d = [name for name in ours if name.startswith(("d.master", "d.buffer"))]
     assert of_d and all(torch.equal(ours[name], theirs[name]) for name in of_d)
     assert not any(t.any() for name, t in ours.items() if name.startswith(("g.m.", "d.v.", "g.updates")))
