@@ -41,7 +41,7 @@ def batches(settings: Config, device: str | torch.device) -> ResidentBatches:
 
 def training_data(settings: Config, resident: ResidentBatches) -> TrainingData:
     counts = [2] * CLASSES if settings.conditional or settings.reads == "labelled" else []
-    return TrainingData(resident, counts, resident.images[: sum(counts)])
+    return TrainingData(resident, counts, resident.images[: sum(counts)], count=len(resident.images))
 
 
 def stepper(settings: Config, resident: ResidentBatches) -> Stepper:

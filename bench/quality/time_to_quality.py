@@ -34,8 +34,8 @@ from ganforge.runs.folder import Run
 from ganforge.runtime.plan import choose_device, hardware, usable_cores
 
 RECIPES = {"plain DCGAN": str(Path(__file__).with_name("plain.toml")), "dcgan": "dcgan"}
-SAVES = 40  # evenly over a run
-JUDGED = (0.05, 0.1, 0.2, 0.5)  # the last of those within each share of the time, and then `best`
+SAVES = 14  # evenly over a run, so that the first is whole within a tenth of it
+JUDGED = (0.1, 0.2, 0.5)  # the last of those within each share of the time, and then `best`
 SHOWN = ("seconds", "images", "frechet", "kernel", "layout", "precision", "recall", "copies", "redrawn")
 
 Point = dict[str, Any]  # seconds, images, an evaluation's figures, and a sheet of samples

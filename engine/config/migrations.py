@@ -29,7 +29,8 @@ SETTINGS: dict[int, dict[str, Any]] = {
     7: dict(
         layout="legacy", labels_file="", class_names="", zip_encoding="cp437", input_half="none",
         auto_side=64, deep=False, taper=False, d_width_share=1.0, codes=False, critic="none",
-        critic_after_images=0, thumbnail_weight=0.0, feature_weight=0.0, muon_g=0.0,
+        critic_after_images=0, thumbnail_weight=0.0, feature_weight=0.0, muon_g=0.0, blend_images=0,
+        standardise=False,
     ),
 }  # fmt: skip
 FIELDS: dict[int, dict[str, Any]] = {  # likewise, of the header itself

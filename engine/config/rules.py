@@ -59,7 +59,10 @@ def idle(config: Settings, asked: Mapping[str, Any]) -> Iterator[str]:
         "penalty": (config.penalty == "none", ("penalty_weight", "penalty_every")),
         "aid": (config.aid == "none", ("aid_after_images", "aid_pull")),
         "critic": (config.critic == "none", ("critic_after_images", "feature_weight")),
-        "codes": (not (config.code_length or config.paired), ("thumbnail_weight", "feature_weight")),
+        "codes": (
+            not (config.code_length or config.paired),
+            ("thumbnail_weight", "feature_weight", "blend_images"),
+        ),
         "dcgan generator": (config.network not in ("dcgan", "dcgan-3x3"), ("deep",)),
         "Adam": (config.optimizer != "adam", ("beta2",)),
         "warp but a shift": (not any(config.warps()[1:]), ("warp_share",)),

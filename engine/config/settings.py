@@ -20,7 +20,7 @@ LOADING = ("loader", "memory_gb", "cache_dir", "cache_gb", "workers", *FILES)
 RESUMABLE = (*BUDGET, *PLAN, *SAVING, *SHOWING, *LOADING)  # how a run is trained, never what
 NETWORKS = (
     "size", "channels", "input_channels", "network", "latent", "width", "doublings", "smooth", "d_norm",
-    "conditional", "aid", "encoder", "deep", "taper", "d_width_share", "codes", "critic",
+    "conditional", "aid", "encoder", "deep", "taper", "d_width_share", "codes", "critic", "standardise",
 )  # fmt: skip
 RESOLVED = ("size", "channels", "input_channels", "conditional")  # "auto" until the data is open
 MOST_PASSES = 256
@@ -51,6 +51,8 @@ class Settings(DataSettings):
     taper: bool = False  # above 64 px, the width halves with each doubling of the size
     d_width_share: float = within(1.0, 0, 8, above=True)  # D's width over G's
     codes: bool = False  # G learns to draw from a description of each real image, and a prior makes new ones
+    blend_images: int = within(0, 0)  # up to so many, codes are fully blended; the effect fades with more
+    standardise: bool = False  # D sees images about the set's mean, and faint ones amplified
     d_norm: Literal["batch", "spectral", "none"] = "batch"
     conditional: bool | Literal["auto"] = False  # learn the data's classes; auto: if it has any
     critic: str = "none"  # D also judges frozen features: none, convnext, or a folder that holds it

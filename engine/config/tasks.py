@@ -12,7 +12,10 @@ ADVERSARIAL_KEYS = (
     "loss", "penalty", "label_flip", "dropout", "aid", "simultaneous", "g_first", "accumulate", "critic",
     "feature_weight", "d_width_share",
 )  # fmt: skip
-GENERATOR_KEYS = (*ADVERSARIAL_KEYS, "conditional", "energy_weight", "codes", "thumbnail_weight", "deep")
+GENERATOR_KEYS = (
+    *ADVERSARIAL_KEYS, "conditional", "energy_weight", "codes", "thumbnail_weight", "blend_images", "deep",
+    "standardise",
+)  # fmt: skip
 PAIRED_KEYS = (*ADVERSARIAL_KEYS, "l1_weight", "l2_weight", "pairs", "validation", "encoder", "g_dropout")
 CLASSIFIER_KEYS = (
     "labels", "unlabeled", "labelled_batch", "adversarial_weight", "consistency_weight", "confidence",

@@ -1,6 +1,7 @@
-"""The score that is taken during training. It needs no download, and ranks only one run's own checkpoints."""
+"""The score that is taken during training. It ranks only one run's own checkpoints."""
 
 import itertools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +24,7 @@ SEED = 2**32 - 1
 
 
 class Score(NamedTuple):
-    distance: float  # Frechet, between features of a random network; lower is better
+    distance: float  # Frechet, between features; lower is better
     variety: float  # their variance within a class, over the real images'; near 0 is mode collapse
     redrawn: float = 0.0  # the share of samples that redraw a training image, where that is watched
 
@@ -57,16 +58,22 @@ class RandomFeatures:
 
 def unit_of(real: Tensor) -> Tensor:
     """Returns the unit that each feature is measured in."""
-    return real.std(0) + 0.01 * real.mean() + 1e-6
+    return real.std(0) + 0.01 * real.abs().mean() + 1e-6
 
 
 class Monitor:
-    def __init__(self, batches: Batches, count: int | None, counts: list[int], flip: bool = False) -> None:
-        """`count` is of the training images, or None for endless patches; `counts` of the model's classes."""
+    def __init__(
+        self, batches: Batches, count: int | None, counts: list[int], flip: bool = False,
+        pretrained: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:  # fmt: skip
+        """`count` is of the training images, or None for endless patches; `counts` of the model's classes.
+
+        Random features see colour and contrast, and `pretrained` ones also what a picture shows.
+        """
         self.device, (height, width, channels) = batches.images.device, batches.images.shape[1:]
         self.labels = in_proportion(counts, min(max(PIXELS // (height * width), FEWEST), MOST) // 2).repeat(2)
         self.count = len(self.labels)
-        self.features = RandomFeatures(channels, self.device)
+        self.networks = [RandomFeatures(channels, self.device), *([pretrained] if pretrained else [])]
         self.thumbnails: Tensor | None = None
         count, length = max(2, min(count or 2 * MOST, 2 * self.count)), batch_length(width, height)
         features, labels = list[Tensor](), list[Tensor]()
@@ -80,6 +87,9 @@ class Monitor:
         classes = torch.cat(labels)
         self.by_class = len(classes.unique()) < len(classes)  # one image of each shows no variance within it
         self.variance = max(variance(real / self.unit, classes * self.by_class), 1e-6)
+
+    def features(self, images: Tensor) -> Tensor:
+        return torch.cat([network(images) for network in self.networks], 1)
 
     def watch_for_copies(self, batches: Batches, count: int) -> None:
         """From now on, each score also says how many samples redraw one of the first `count` images."""

@@ -18,6 +18,8 @@ SAMENESS = 0.2  # of the data's variety
 
 
 def _collapsed(score: AnyScore, lowest: float) -> bool:
+    if isinstance(score, Score) and score.variety < SAMENESS and score.distance > lowest + AMOUNT:
+        return True  # in pretrained features, even one picture over and over may not double the distance
     varied = isinstance(score, Score) and score.variety >= VARIED
     factor, amount = (VARIED_FACTOR, VARIED_AMOUNT) if varied else (FACTOR, AMOUNT)
     return not score.distance <= max(factor * lowest, lowest + amount)
@@ -27,8 +29,9 @@ def _redraws(score: AnyScore) -> bool:
     return isinstance(score, Score) and score.redrawn > MOST_REDRAWN
 
 
-def is_best(score: AnyScore, lowest: float | None) -> bool:
-    if _redraws(score):
+def is_best(score: AnyScore, lowest: float | None, best_redrawn: float = 1.0) -> bool:
+    """A model that redraws its training images never replaces one that was found not to."""
+    if _redraws(score) and best_redrawn <= MOST_REDRAWN:
         return False
     if lowest is None:
         return True
@@ -39,12 +42,15 @@ def is_best(score: AnyScore, lowest: float | None) -> bool:
     )
 
 
-def collapse(score: AnyScore, lowest: float | None, best: int, finished: bool) -> str | None:
+def collapse(
+    score: AnyScore, lowest: float | None, best: int, finished: bool, best_redrawn: float = 1.0
+) -> str | None:
     """Returns a warning, if one is due. Little variety is normal early on, so it counts only at the end."""
     if isinstance(score, Score) and _redraws(score):
-        return (
-            f"{score.redrawn:.0%} of the samples redraw a training image. Commands use the best checkpoint, "
-            f"step {best:,}, from before that. More images help; more time does not."
+        return f"{score.redrawn:.0%} of the samples redraw a training image. " + (
+            f"Commands use the best checkpoint, step {best:,}, from before that."
+            if best_redrawn <= MOST_REDRAWN
+            else "No checkpoint is free of that: train on more images before you share this model."
         )
     if isinstance(score, ClassScore):
         if lowest is not None and _collapsed(score, lowest):

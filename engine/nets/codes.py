@@ -17,6 +17,7 @@ CLUSTERS, CLUSTER_IMAGES = 64, 60  # the most Gaussians in the prior, and the fe
 GATES = 16  # the most values of a latent that choose among them
 SHARPNESS = 8.0  # of that choice: most latents then take one Gaussian, and a morph still passes smoothly
 SHRINKAGE = 6  # images' worth of the pooled covariance in each Gaussian's, so that none holds a single image
+MOST_TURN, LEAST_TURN = 0.6, 0.1  # of a blend; the most leaves each image under half of its code's variance
 UNUSED = -1e4  # the logit of a spare Gaussian
 
 
@@ -69,6 +70,22 @@ class Coder(nn.Module):
         self.basis.copy_(torch.block_diag(*blocks))
 
 
+def turn(config: Config, images: int | None) -> float:
+    """Returns how far codes are blended in a set of so many images."""
+    wanted = MOST_TURN * min(config.blend_images / images, 1) ** 0.5 if images and config.code_length else 0
+    return wanted if wanted >= LEAST_TURN else 0.0
+
+
+def blending(count: int, turn: float) -> Tensor:
+    """Returns a rotation [count, count] that blends each row of a batch with its neighbours.
+
+    It keeps a batch's mean and covariance, so blended codes are as typical as real ones. Told only of those,
+    and aimed at the same blend of the images, G cannot learn a few photos by heart.
+    """
+    shift = torch.eye(count).roll(1, 0)
+    return torch.matrix_exp(turn * (shift - shift.T))
+
+
 def _k_means(points: Tensor, count: int, rng: torch.Generator) -> Tensor:
     """Returns each point's cluster. The clusters are numbered from 0, and none is empty."""
     centres = points[torch.randperm(len(points), generator=rng)[:count]]
@@ -115,14 +132,14 @@ class Prior(nn.Module):
         mean, root = self.gaussian(latents, labels)
         return mean + (root * latents[:, None, : self.length]).sum(2)
 
-    def fit(self, codes: Tensor, labels: Tensor | None, rng: torch.Generator) -> None:
-        """Fits the mixture to these codes, less the mean of each one's class."""
+    def fit(self, codes: Tensor, labels: Tensor | None, rng: torch.Generator, images: int) -> None:
+        """Fits the mixture to these codes of so many `images`, less the mean of each one's class."""
         codes = codes.double().cpu()
         labels = torch.zeros(len(codes), dtype=torch.int64) if labels is None else labels.cpu()
         counts = labels.bincount(minlength=len(self.offsets))[:, None]
         offsets = codes.new_zeros(self.offsets.shape).index_add_(0, labels, codes) / (counts + 1)
         codes = codes - offsets[labels]
-        members = _k_means(codes, min(max(len(codes) // CLUSTER_IMAGES, 1), CLUSTERS), rng)
+        members = _k_means(codes, min(max(min(images, len(codes)) // CLUSTER_IMAGES, 1), CLUSTERS), rng)
         sizes = members.bincount()
         means = codes.new_zeros(len(sizes), self.length).index_add_(0, members, codes) / (sizes[:, None] + 1)
         deviations = codes - means[members]

@@ -1,5 +1,6 @@
 """A discriminator on frozen features (Sauer et al. 2021), which knows parts and objects from the start."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -80,7 +81,7 @@ class Critic(nn.Module):
         pairs = zip(self.heads, maps, strict=True)
         return torch.cat([head(each.permute(0, 3, 1, 2)).flatten(2) for head, each in pairs], 2)
 
-    def feature_loss(self, real: list[Tensor], fake: list[Tensor]) -> Tensor:
+    def feature_loss(self, real: Iterable[Tensor], fake: list[Tensor]) -> Tensor:
         """Returns the mean squared difference between coarse copies of two batches' maps."""
         differences = (pool(b - a) for pool, a, b in zip(self.pools, real, fake, strict=True))
         return torch.stack([each.float().square().mean() for each in differences]).mean()

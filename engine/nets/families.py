@@ -17,6 +17,7 @@ from ganforge.nets.classifiers import Classifier, published_generator
 from ganforge.nets.codes import Coder, Prior
 from ganforge.nets.critic import Critic
 from ganforge.nets.layers import ClassVectors, SpectralNorm
+from ganforge.nets.levels import Levels
 
 PROJECTION = 63  # D's outputs that the class weighs; with the plain score they fill a tile of 64
 # G's class vectors start small. All images of a class pull its weights one way, while latents pull every way,
@@ -28,10 +29,10 @@ Builder = Callable[[Config, int], Any]  # makes a module from the settings and a
 
 
 class Generator(nn.Module):
-    """latents: [N, Z] -> images: [N, C, H, W] in [-1, 1]. A size that doubling overshoots is cropped.
+    """latents: [N, Z] -> images: [N, C, H, W], where -1 is black and 1 white.
 
-    `conditioning` is what the classes add to the latent: a learned vector for each image's label, one more
-    random value for each class, or nothing.
+    A size that doubling overshoots is cropped. `conditioning` is what the classes add to the latent: a
+    learned vector for each image's label, one more random value for each class, or nothing.
     """
 
     def __init__(
@@ -45,6 +46,7 @@ class Generator(nn.Module):
         self.blocks = blocks(config, self.noise_shape[0] * (2 if classes else 1))
         self.classes = ClassVectors(classes, config.latent, CLASS_START) if classes else None
         self.prior = Prior(config, classes) if config.code_length else None
+        self.levels = Levels() if config.standardise else None
 
     def forward(self, latents: Tensor, labels: Tensor | None = None, codes: Tensor | None = None) -> Tensor:
         """Training gives the `codes` of real images. Otherwise the prior makes them of the latents."""
@@ -59,7 +61,7 @@ class Generator(nn.Module):
         spare_h, spare_w = images.shape[2] - self.height, images.shape[3] - self.width
         if spare_h or spare_w:
             images = images.narrow(2, spare_h // 2, self.height).narrow(3, spare_w // 2, self.width)
-        return images
+        return self.levels(images) if self.levels else images
 
 
 class Discriminator(nn.Module):

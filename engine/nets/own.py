@@ -20,7 +20,7 @@ from ganforge.nets.families import FAMILIES, Family
 
 NOT_OWN = (  # settings that shape the built-in networks
     "network", "width", "doublings", "smooth", "d_norm", "aid", "deep", "taper", "d_width_share", "codes",
-    "critic", "muon_g",
+    "standardise", "critic", "muon_g",
 )  # fmt: skip
 PROBE = 3  # images in a trial call
 # Names of autograd's nodes through which a probability stays one.

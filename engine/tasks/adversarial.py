@@ -28,8 +28,14 @@ class Batch(NamedTuple):
     labels: Tensor | None
     rows: slice  # of the whole batch
     extra_loss: Tensor | float  # what G pays besides the adversarial loss
+    blend: Tensor | None = None  # [N, N]: the weights of the real images that each of G's aims at
+    dither: Tensor | None = None  # noise on what the critic sees
     real_maps: Sequence[Tensor] = ()  # the critic's features, which every pass through D shares
     fake_maps: Sequence[Tensor] = ()
+
+    def aims(self, real: Tensor) -> Tensor:
+        """Returns what G aims at, from any values of the real images."""
+        return real if self.blend is None else torch.tensordot(self.blend, real, 1)
 
     def with_extra_loss(self, loss: Tensor) -> Tensor:
         return loss + self.extra_loss if isinstance(self.extra_loss, Tensor) else loss
@@ -81,7 +87,7 @@ class Adversarial(Task):
 
     def _backward_d(self, batch: Batch, penalise: bool, simultaneous: bool, aided: bool) -> Tensor:
         """Adds D's gradients, and G's too if `simultaneous`. Returns this pass's share of `METRICS`."""
-        real, fake, labels, rows, _, real_maps, fake_maps = batch
+        real, fake, labels, rows, *_, real_maps, fake_maps = batch
         config, d = self.config, partial(self._scores, aided=aided)
         with self._cached_weights():
             if simultaneous:  # two calls, so that G's gradient does not cross the real half
@@ -127,14 +133,9 @@ class Adversarial(Task):
         """Returns these rows' real images and G's, as D will see them."""
         config, first = self.config, self.rank_rows.start
         indices = self.rows()[rows.start - first : rows.stop - first]
-        real = self.batches.images[indices]
+        real = self.viewed(self.batches.images[indices], self.mirror[rows], self.warps[rows])
         labels = self.batches.labels[indices] if self.classes else None
-        if config.flip:
-            real = torch.where(self.mirror[rows], real.flip(2), real)
-        real = real / 127.5 - 1
-        if self.warps is not None:
-            real = warp(real, self.warps[rows], *config.warps())
-        batch = self.generate(real.to(self.dtype), labels, self.latents[draw, rows], rows)
+        batch = self.generate(real, labels, self.latents[draw, rows], rows)
         # G aims at each real image if it was told of it. The two are then augmented alike, to be compared.
         aimed = bool(config.code_length) or (config.paired and config.feature_weight > 0)
         real = self._augmented(batch.real, 0, rows)
@@ -142,12 +143,22 @@ class Adversarial(Task):
         batch = batch._replace(real=real, fake=fake)
         if not aided or config.critic == "none":
             return batch
+        if batch.dither is not None:
+            real, fake = real + batch.dither, fake + batch.dither
         real_maps, fake_maps = self.d.critic.features(real), self.d.critic.features(fake)
         batch = batch._replace(real_maps=real_maps, fake_maps=fake_maps)
         if not (aimed and config.feature_weight):
             return batch
-        feature_loss = config.feature_weight * self.d.critic.feature_loss(real_maps, fake_maps)
+        feature_loss = config.feature_weight * self.d.critic.feature_loss(
+            map(batch.aims, real_maps), fake_maps
+        )
         return batch._replace(extra_loss=batch.with_extra_loss(feature_loss))
+
+    def viewed(self, images: Tensor, mirror: Tensor, warps: Tensor) -> Tensor:
+        """Returns uint8 images in [-1, 1], mirrored and warped by these draws as far as the settings say."""
+        config = self.config
+        images = (torch.where(mirror, images.flip(2), images) if config.flip else images) / 127.5 - 1
+        return (warp(images, warps, *config.warps()) if any(config.warps()) else images).to(self.dtype)
 
     def _augmented(self, images: Tensor, draw: int, rows: slice) -> Tensor:
         config = self.config
@@ -169,8 +180,12 @@ class Adversarial(Task):
 
     def fit(self, whole: Batches, count: int, inherited: bool) -> None:
         if self.config.critic != "none" and not inherited:
-            images = take(whole, 0, min(count, MIXER_IMAGES))[0] / 127.5 - 1
+            images = self.as_judged(take(whole, 0, min(count, MIXER_IMAGES))[0] / 127.5 - 1)
             self.d.critic.fit(images.to(self.dtype), torch.Generator().manual_seed(self.config.seed))
+
+    def as_judged(self, images: Tensor) -> Tensor:
+        """Returns images at the levels at which D sees them."""
+        return self.g.levels.standardised(images) if self.config.standardise else images
 
     def allocate(self) -> None:
         config, n = self.config, self.config.batch
@@ -183,7 +198,7 @@ class Adversarial(Task):
         fakes = config.g_updates + config.g_first  # batches that G draws in a step
         self.latents = zeros(fakes, n, *self.g.noise_shape, dtype=self.dtype)
         self.mirror = zeros(n, 1, 1, 1, dtype=torch.bool)
-        self.warps = zeros(n, WARP_DRAWS) if any(config.warps()) else None
+        self.warps = zeros(n, WARP_DRAWS)
         self.augment_draws = zeros(1 + fakes, n, DRAWS)  # of the reals, then of each batch of fakes
         self.flipped = zeros(n, dtype=torch.bool) if config.label_flip else None
         pixels = (1 + fakes, n, *config.size[::-1], config.judged_channels())
@@ -195,7 +210,7 @@ class Adversarial(Task):
         self.draw_latents(rng)
         if config.flip:
             self.mirror.bernoulli_(0.5, generator=rng)
-        if self.warps is not None:
+        if any(config.warps()):
             draw_warps(self.warps, config.warp_share, rng)
         if config.augment:
             self.augment_draws.uniform_(generator=rng)

@@ -44,6 +44,7 @@ class TrainingData:
     counts: Sequence[int] = ()  # of the images in each of the model's classes; a classifier's labelled ones
     examples: Tensor | None = None  # those labelled images: uint8 [N, H, W, C], by class
     validation: Sequence[np.ndarray] = ()  # the pictures that a paired task is scored on
+    count: int | None = None  # of the images; None if they are endless, as patches are
 
 
 class Task(ABC):
@@ -138,9 +139,9 @@ class Task(ABC):
 
     def _aided_from(self) -> float:
         """Returns the number of images after which D also judges pretrained features."""
-        if self.config.aid != "none":
-            return self.config.aid_after_images
-        return math.inf if self.config.critic == "none" else self.config.critic_after_images
+        if self.config.critic != "none":
+            return self.config.critic_after_images
+        return math.inf if self.config.aid == "none" else self.config.aid_after_images
 
     def fit(self, whole: Batches, count: int, inherited: bool) -> None:  # noqa: B027
         """Sets what a new run takes from its `count` images, except what `inherited` weights depend on.

@@ -37,13 +37,13 @@ class Loop:
     def now(self) -> float:
         return time.monotonic() - self.start_time
 
-    def train(self) -> None:
+    def train(self, inherited: bool) -> None:
         """Trains to the end of the budget or to a stop signal, and saves."""
         recorder = Recorder(self.run, self.stepper, self.header, self.now)
         with signals.deferred() as stop, closing(recorder):
             try:
                 try:
-                    recorder.begin(self.header)
+                    recorder.begin(self.header, inherited)
                     with terminal.bar() as show:
                         self.loop(recorder, stop, show)
                 except Diverged as what:

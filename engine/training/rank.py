@@ -79,11 +79,11 @@ def prepare(
     return stepper, replace(header, plan=stepper.plan.to_json(), held=tuple(held))
 
 
-def lead(run: Run, header: Header, stepper: Stepper, start_time: float) -> None:
+def lead(run: Run, header: Header, stepper: Stepper, start_time: float, inherited: bool = False) -> None:
     """Trains as rank 0, which runs the loop."""
     try:
         with stepper.distributed():
-            Loop(run, header, stepper, start_time).train()
+            Loop(run, header, stepper, start_time).train(inherited)
     except KeyboardInterrupt:  # after a whole step and a save
         stepper.hand_back()
         raise
@@ -153,7 +153,9 @@ def _stepper(
         data, held = TrainingData(batches, counts, examples), names if config.labels else []
     else:
         counts = dataset.counts if header.classes else []
-        data, held = TrainingData(batches, counts, validation=list(dataset.held.values())), dataset.held_keys
+        count = None if config.fit == "patch" else dataset.count
+        data = TrainingData(batches, counts, validation=list(dataset.held.values()), count=count)
+        held = dataset.held_keys
     start = Start(*header.left(), Plan.from_json(header.plan) if header.plan else None, job.pretrained)
     stepper = Stepper(config, data, start, family=family, ranks=ranks, say=ranks.say)
     ranks.say("\n".join(stepper.plan.describe()))

@@ -38,6 +38,9 @@ class Recorder:
         # Without the best's file, the next checkpoint takes its place.
         self.has_best = bool(run.saved()) and run.load(self.best, None)[0].best
         self.lowest = header.lowest if self.has_best else None
+        rows = run.rows() if self.has_best else []
+        redrawn = [row["redrawn"] for row in rows if row.get("step") == self.best and "redrawn" in row]
+        self.best_redrawn: float = redrawn[-1] if redrawn else 1.0  # step 0 has no score, and is no refuge
         self.interim: set[int] = set()  # checkpoints that were written only for being the best
         self.drawn = max(run.grids(), default=0)  # the step of the latest grid
         self.alert: str | None = None
@@ -48,13 +51,17 @@ class Recorder:
     def monitor(self) -> Any:
         return self.stepper.task.monitor(self._first_header)
 
-    def begin(self, header: Header) -> None:
-        """Saves a checkpoint first, so that a killed run's folder resumes or counts as empty."""
+    def begin(self, header: Header, inherited: bool) -> None:
+        """Saves a checkpoint first, so that a killed run's folder resumes or counts as empty.
+
+        Weights that are `inherited` from another run are scored, so that a collapse cannot replace them.
+        """
         monitor, began = self.monitor, self.now()  # making it is no part of a review's cost
         if not self.run.saved():
-            net = self.stepper.model()
+            model = as_model(net := self.stepper.model(), header, self.stepper.device)
+            self.lowest = monitor(model).distance if inherited else None
             self._save(header, net, best=True)
-            self.draw(header, as_model(net, header, self.stepper.device))
+            self.draw(header, model)
         elif self.best and self.has_best and self.lowest is None:  # it has no score on this data yet
             net = self.stepper.model()
             net.load_state_dict(self.run.load(self.best, MODEL)[1])
@@ -81,14 +88,16 @@ class Recorder:
         model = as_model(net := self.stepper.model(), header, self.stepper.device)
         score = monitor(model)
         self.log(header, values | score._asdict())  # first, so that no checkpoint lacks its row
-        best = ranking.is_best(score, self.lowest)
+        best = ranking.is_best(score, self.lowest, self.best_redrawn)
         if save or (best and not header.config.checkpoint_every_steps):
             self.lowest = score.distance if self.lowest is None else min(self.lowest, score.distance)
             self._save(header, net, best, interim=not save)
+            self.best_redrawn = score._asdict().get("redrawn", 1.0) if best else self.best_redrawn
         every = header.config.grid_every_steps
         if last or header.step >= GRID_GROWTH * self.drawn or (every and header.step % every == 0):
             self.draw(header, model)
-        known, self.alert = self.alert, ranking.collapse(score, self.lowest, self.best, header.finished())
+        known = self.alert
+        self.alert = ranking.collapse(score, self.lowest, self.best, header.finished(), self.best_redrawn)
         if self.alert and (not known or header.finished()):
             say(f"Warning: {self.alert}")
         self.cost = self.now() - began

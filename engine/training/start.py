@@ -80,7 +80,7 @@ def train(
                     stepper.load(parent.weights(stepper.state(), header.classes))
                 whole = dataset.batches(asked.batch, asked.seed) if ranks.size > 1 else stepper.batches
                 stepper.task.fit(whole, header.count, inherited=bool(parent))
-                rank.lead(run, header, stepper, start_time)
+                rank.lead(run, header, stepper, start_time, inherited=bool(parent))
     return run.path
 
 

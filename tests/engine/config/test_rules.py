@@ -33,7 +33,9 @@ def test_a_setting_with_nothing_to_tune_is_named_and_changes_no_weight(recipe, i
 def test_a_setting_in_use_draws_no_remark():
     for recipe in built_in():
         assert not list(rules.idle(read(recipe)["cpu"], {}))
-    asked = dict(latent=7, doublings=2, penalty_weight=3, aid_pull=0.1, beta2=0.9)
+    asked = dict(
+        latent=7, doublings=2, penalty="r1", penalty_weight=3, aid="resnet18", aid_pull=0.1, beta2=0.9
+    )
     assert not list(rules.idle(read("defects")["cpu"].updated(asked), asked))
 
 

@@ -2,14 +2,14 @@ import pytest
 import torch
 
 from bench import workload
-from ganforge.nets.codes import Coder, Prior
+from ganforge.nets.codes import Coder, Prior, blending, turn
 
 CONFIG = workload.config(size=(16, 16), latent=20, codes=True)
 
 
 def fitted(codes, labels=None, classes=0):
     prior = Prior(CONFIG, classes)
-    prior.fit(codes, labels, torch.Generator().manual_seed(0))
+    prior.fit(codes, labels, torch.Generator().manual_seed(0), len(codes))
     return prior
 
 
@@ -63,3 +63,23 @@ def test_codes_are_centred_and_of_unit_variance():
     coder.fit(descriptions := coder.describe(0.5 + 0.2 * normal(200, 16, 16, 3, seed=0), None))
     codes = coder(descriptions)
     assert codes.mean(0).abs().max() < 1e-3 and codes.std().item() == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.parametrize("count", [1, 2, 5, 16, 33])
+def test_blending_keeps_a_batchs_mean_and_covariance(count):
+    codes = normal(count, 4, seed=count)
+    blended = blending(count, 0.6) @ codes
+    torch.testing.assert_close(blended.mean(0), codes.mean(0), atol=1e-5, rtol=0)
+    torch.testing.assert_close(blended.T @ blended, codes.T @ codes, atol=1e-4, rtol=0)
+
+
+def test_only_small_sets_are_blended_and_then_no_image_has_half_of_a_code():
+    config = workload.config(codes=True, blend_images=30)
+    assert [round(turn(config, n), 2) for n in (3, 30, 120, 5000, None)] == [0.6, 0.6, 0.3, 0, 0]
+    assert blending(16, turn(config, 30)).square().max() < 0.5
+
+
+def test_many_views_of_a_few_images_get_one_gaussian():
+    prior = Prior(CONFIG, 0)
+    prior.fit(5 * normal(30, 12, seed=0).repeat(20, 1), None, torch.Generator().manual_seed(0), 30)
+    assert (prior.logits > -100).sum() == 1

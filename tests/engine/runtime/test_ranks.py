@@ -54,7 +54,7 @@ def two_nodes(tmp_path_factory, classes, tiny):
     for number, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (12, 16, 32, 3), np.uint8)):
         Image.fromarray(pixels).save(pairs / f"{number}.png")
     base = tiny | {"data": str(classes), "size": 16, "steps": 4}
-    special = {"defects": {"aid": "none"}, "colorize": {"encoder": "none"}, "translate": {"data": str(pairs)}}
+    special = {"colorize": {"encoder": "none"}, "translate": {"data": str(pairs)}}
     settings = {name: base | {"recipe": name} | special.get(name, {}) for name in RECIPES}
     settings["translate"] |= {"pairs": "left-right"}
     settings["semi"] |= {"labels": 4, "confidence": 0, "batch": None}

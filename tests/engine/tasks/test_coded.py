@@ -8,6 +8,7 @@ from PIL import Image
 
 import ganforge
 from ganforge import UserError
+from ganforge.metrics.monitor import Monitor, Score
 from ganforge.runs.folder import Run
 
 COLOURS = np.array([[230, 30, 30], [30, 200, 60], [40, 60, 220]], np.uint8)
@@ -99,10 +100,44 @@ def test_any_other_change_of_size_is_refused(size, run, data, tmp_path):
         ganforge.train(data, tmp_path / "run", from_run=run, size=size, steps=0)
 
 
-def test_the_best_checkpoint_is_from_before_a_few_images_were_learned_by_heart(tiny, tmp_path, capsys):
+def test_blending_keeps_a_few_images_from_being_redrawn(tiny, tmp_path):
+    few = np.random.default_rng(0).integers(0, 256, (12, 2, 2, 3), np.uint8).repeat(4, 1).repeat(4, 2)
+    settings = tiny | {"width": 8, "latent": 20, "batch": 12, "steps": 300}
+    runs = [ganforge.train(few, tmp_path / str(n), blend_images=n, **settings) for n in (0, 30)]
+    plain, blended = (Run(run).rows()[-1]["redrawn"] for run in runs)
+    assert blended < plain / 2
+
+
+@pytest.mark.parametrize("ground", [0, 255])
+def test_faint_strokes_on_a_plain_ground_are_learned_better_when_standardised(ground, tiny, tmp_path):
+    strokes = np.full((64, 8, 8, 1), ground, np.uint8)
+    strokes[range(64), :, np.arange(64) % 8] = abs(ground - 40)
+    settings = tiny | {"width": 8, "batch": 8, "steps": 150, "blend_images": 0}
+
+    def error(standardise):
+        run = ganforge.train(strokes, tmp_path / str(standardise), standardise=standardise, **settings)
+        images = ganforge.load(run).sample(256)
+        return np.abs(images.mean(0) - strokes.mean(0)).mean() + np.abs(images.std(0) - strokes.std(0)).mean()
+
+    assert error(True) < 0.7 * error(False)
+
+
+def test_a_few_images_that_are_learned_by_heart_get_a_warning(tiny, tmp_path, capsys):
     few = np.random.default_rng(0).integers(0, 256, (4, 2, 2, 3), np.uint8).repeat(4, 1).repeat(4, 2)
-    settings = tiny | {"width": 8, "checkpoint_every_steps": 20, "ema_half_life_images": 0}
-    run = ganforge.train(few, tmp_path, steps=200, **settings)
+    run = ganforge.train(
+        few, tmp_path, steps=200, **tiny | {"width": 8, "ema_half_life_images": 0, "blend_images": 0}
+    )
     assert "redraw a training image" in capsys.readouterr().err
-    redrawn = {row["step"]: row["redrawn"] for row in Run(run).rows() if "redrawn" in row}
-    assert redrawn[200] > 0.1 and redrawn.get(ganforge.load(run).step, 0) <= 0.01
+    assert Run(run).rows()[-1]["redrawn"] > 0.1
+
+
+@pytest.mark.parametrize(
+    ("shares", "best"), [((0, 0.05, 0.06), 1), ((0.05, 0.05, 0.06), 3), ((0.05, 0, 0.06), 2)]
+)
+def test_the_best_checkpoint_is_trained_and_redraws_only_if_all_do(
+    shares, best, data, tiny, tmp_path, monkeypatch
+):
+    scores = iter(shares)
+    monkeypatch.setattr(Monitor, "__call__", lambda *_: Score(1.0, 1.0, next(scores)))
+    ganforge.train(data, tmp_path, steps=2, checkpoint_every_steps=1, **tiny)
+    assert ganforge.load(ganforge.resume(tmp_path, data=data, steps=3)).step == best

@@ -13,7 +13,7 @@ from ganforge.runtime.compiling import compile_step, trace
 from ganforge.tasks.task import Variant
 
 SMALL = {"size": 16, "channels": 3, "width": 8, "latent": 12, "batch": 2}
-PLAIN = {"critic": "none", "codes": False, "deep": False, "muon_g": 0}
+PLAIN = {"critic": "none", "codes": False, "deep": False, "muon_g": 0, "standardise": False}
 EVERYTHING = {
     "smooth": True, "d_norm": "spectral", "loss": "relativistic", "penalty": "r1", "penalty_every": 3,
     "label_flip": 0.2, "augment": ("colour", "shift", "cutout"), "d_updates": 2, "g_updates": 2, "flip": True,
@@ -25,7 +25,7 @@ OPTIONS = {
     "wgan": PLAIN | {"loss": "wasserstein", "penalty": "gp", "d_norm": "batch"},
     "dcgan-5x5": {"accumulate": 2, "conditional": True},
     "dcgan-3x3": {},
-    "defects": {"label_flip": 0.2},
+    "aid": PLAIN | {"aid": "resnet18", "simultaneous": True, "label_flip": 0.2, "penalty": "r1"},
     "resnet-wgan": {"clip": 0.5},
     "colorize": {"encoder": "none"},
     "colorize-lsgan": {},

@@ -1,6 +1,7 @@
 """Every recipe, from data to a resumed run and an ONNX file."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +16,8 @@ from ganforge.nets import aid
 from ganforge.nets.pretrained import pretrained
 from ganforge.runs.folder import Run
 
+AIDED = Path(__file__).with_name("aided.toml")
+
 
 @pytest.fixture(scope="module")
 def pairs(pictures, tmp_path_factory):
@@ -24,13 +27,14 @@ def pairs(pictures, tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("name", ganforge.recipes())
+@pytest.mark.parametrize("name", [*ganforge.recipes(), pytest.param(AIDED, id="aided")])
 def test_it_resumes_exactly_and_exports_at_an_odd_size(
     name, classes, pairs, resnet, convnext, tiny, plain_onnx, tmp_path
 ):
     few_labels = {"labels": 4, "labelled_batch": 4, "accumulate": 1}
     special = {
-        "defects": {"aid": resnet[0], "aid_after_images": 20},
+        "defects": {"critic": convnext, "critic_after_images": 10},
+        AIDED: {"aid": resnet[0], "aid_after_images": 20},
         "dcgan": {"critic": convnext, "critic_after_images": 10},
         "colorize": {"encoder": "none"},
         "semi": few_labels,
@@ -52,14 +56,12 @@ def test_it_resumes_exactly_and_exports_at_an_odd_size(
         np.testing.assert_allclose(file.translate(images[0]).astype(int), run.translate(images[0]), atol=1)
     else:
         assert run.sample(3).shape == (3, 18, 27, 1 if name == "glyphs" else 3)
-        assert file.classes == (("a", "b") if name in ("glyphs", "defects") else ())
+        assert file.classes == (("a", "b") if name in ("glyphs", "defects", AIDED) else ())
         np.testing.assert_allclose(file.sample(3).astype(int), run.sample(3), atol=1)
 
 
 def test_defects_takes_patches_and_a_folder_with_no_classes(pictures, tiny, tmp_path):
-    run = ganforge.train(
-        pictures, tmp_path, recipe="defects", fit="patch", aid="none", steps=2, **tiny | {"size": 4}
-    )
+    run = ganforge.train(pictures, tmp_path, recipe="defects", fit="patch", steps=2, **tiny | {"size": 4})
     assert ganforge.load(ganforge.resume(run, steps=3)).classes == ()
 
 
@@ -89,7 +91,7 @@ def test_the_aid_computes_the_resnets_features(resnet):
 
 def test_the_aid_joins_when_due_and_its_resnet_stays_and_carries_over(pictures, resnet, tiny, tmp_path):
     folder = shutil.copytree(resnet[0], tmp_path / "resnet")
-    settings = tiny | {"recipe": "defects", "aid_after_images": 8, "checkpoint_every_steps": 1}
+    settings = tiny | {"recipe": AIDED, "aid_after_images": 8, "checkpoint_every_steps": 1}
     run = ganforge.train(pictures, tmp_path / "run", aid=folder, steps=2, keep_checkpoints=9, **settings)
     given = {n: t for n, t in pretrained("aid", str(folder)).items() if not n.startswith("stages.3")}
     shutil.rmtree(folder)  # only a new run needs it
@@ -102,11 +104,11 @@ def test_the_aid_joins_when_due_and_its_resnet_stays_and_carries_over(pictures, 
         torch.testing.assert_close(Run(each).load("last", "d.buffer.aid.")[1], given, rtol=0, atol=0)
 
 
-def test_with_no_network_defects_trains_unaided_and_says_so(
+def test_with_no_network_a_recipe_trains_unaided_and_says_so(
     pictures, small_dino, tiny, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_: open(tmp_path / "offline"))  # noqa: SIM115
-    run = ganforge.train(pictures, tmp_path / "run", recipe="defects", steps=1, **tiny)
+    run = ganforge.train(pictures, tmp_path / "run", recipe=AIDED, steps=1, **tiny)
     assert Run(run).load()[0].config.aid == "none" and "training with aid=none" in capsys.readouterr().err
     for name, message in (
         ("resnet18", "cannot download"),
@@ -114,4 +116,4 @@ def test_with_no_network_defects_trains_unaided_and_says_so(
         (small_dino, "in the layout of timm/resnet18"),
     ):
         with pytest.raises(UserError, match=message):
-            ganforge.train(pictures, tmp_path / "other", recipe="defects", aid=name, steps=1, **tiny)
+            ganforge.train(pictures, tmp_path / "other", recipe=AIDED, aid=name, steps=1, **tiny)

@@ -57,6 +57,31 @@ def test_the_best_outlives_a_collapse_and_a_resume(scores, pictures, tiny, tmp_p
     assert list(Run(run).saved()) == [6] and "collapsed" not in capsys.readouterr().err
 
 
+def test_a_collapse_cannot_replace_the_weights_that_a_run_started_from(scores, trained, pictures, tmp_path):
+    scores([1, 9])
+    run = ganforge.train(pictures, tmp_path, from_run=trained, steps=1, batch=2, device="cpu")
+    assert ganforge.load(run).step == 0
+
+
+def test_one_picture_over_and_over_is_a_collapse_even_near_the_lowest_distance():
+    assert [ranking.is_best(Score(1.1, variety), 0.7) for variety in (0.05, 0.4)] == [False, True]
+    assert ranking.is_best(Score(0.6, 0.05), 0.7)  # a young model that is still improving
+
+
+def test_pretrained_features_show_what_random_ones_miss():
+    images = torch.randint(256, (1024, 8, 8, 1), generator=torch.Generator().manual_seed(0)).byte()
+    images[:, 0, 0] //= 8
+    spoilt = images[:512].numpy().copy()
+    spoilt[:, 0, 0] += 32
+
+    def distance(*pretrained):
+        batches = iter(np.split(spoilt, 8))
+        monitor = Monitor(ResidentBatches(images, 8, 0), 1024, [], False, *pretrained)
+        return monitor(Model(lambda _: next(batches), 4, (8, 8), 1, 0, "")).distance
+
+    assert distance(lambda batch: batch[:, 0, 0].float().repeat(1, 200)) > 10 * distance()
+
+
 def test_a_run_that_lost_its_best_takes_the_next(scores, pictures, tiny, tmp_path):
     scores([None, 1, 9, 4, 9])
     run = ganforge.train(pictures, tmp_path, steps=2, checkpoint_every_steps=1, **tiny)
