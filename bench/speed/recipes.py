@@ -27,11 +27,11 @@ ON_A_CPU = {"colorize-lsgan": 2, "dcgan-3x3": 16, "dcgan-5x5": 48, "resnet-wgan"
 
 
 def cases(kind: str) -> dict[str, Config]:
-    """Each in its steady state, so with any aid already at work."""
+    """Each in its steady state, so with any critic already at work."""
     found = {}
     for name, (base, changes) in ({name: (name, {}) for name in recipe.built_in()} | UNTUNED).items():
         batch = {"batch": ON_A_CPU[name]} if kind == "cpu" and name in ON_A_CPU else {}
-        found[name] = workload.of_recipe(base, kind, aid_after_images=0, **changes | batch)
+        found[name] = workload.of_recipe(base, kind, critic_after_images=0, **changes | batch)
     return found
 
 

@@ -6,7 +6,7 @@ from ganforge.metrics.pair_monitor import PairScore
 
 AnyScore = Score | PairScore | ClassScore
 
-# The score levels off and wanders long before the pictures stop improving, but a collapse multiplies it.
+# The score wanders while the pictures still improve, but a collapse multiplies it.
 # So the best is the latest that is not clearly worse than the lowest: by a factor, and by an amount.
 FACTOR, AMOUNT = 2.0, 0.1
 # A generator's contrast wanders too, and where the data has little, too much of it can triple the distance

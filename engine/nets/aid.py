@@ -1,4 +1,4 @@
-"""Three small projected discriminators on a frozen ResNet-18's features, which aid D when images are few.
+"""Three small projected discriminators on a frozen ResNet-18's features, for recipe files that set `aid`.
 
 They know edges and textures from the start, and give G its detail (Sauer et al. 2021; Kumari et al. 2022).
 Alone, or from the first step, they leave it grey and repetitive.
