@@ -46,7 +46,7 @@ def stages(out: Path, data: str) -> dict[str, Stage]:
         "step": Stage(160, [*step, "--out", f"{out}/step.json"]),
         "tiles": Stage(45, [*module, "bench.speed.sweep", "--out", f"{out}/tiles.json"]),
         "variants": Stage(80, [*step, "--variants", "--out", f"{out}/variants.json"]),
-        "profile": Stage(20, [*module, "bench.speed.profile_step"]),
+        "profile": Stage(20, [*module, "bench.speed.profile_step", "--timeline"]),
         "minute": Stage(75, [*module, "bench.checks.minute", data, "--out", f"{out}/samples.png"]),
         "tests": Stage(300, parallel, False),
         "sanitizer": Stage(180, [*memcheck, *pytest, *tiny], False),

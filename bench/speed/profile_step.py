@@ -1,15 +1,19 @@
-"""Lists every launch in one replay of the `dcgan-2015` step: start and length in microseconds."""
+"""Lists the launches in one replay of a recipe's step: summed by kernel, and with `--timeline` one by one."""
 
-import itertools
+import argparse
+import time
+from collections import defaultdict
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 from bench import workload
+from ganforge.config import recipe
 from ganforge.training.stepper import Stepper
 
 
 def launches(stepper: Stepper) -> list[tuple[float, float, str]]:
+    """Returns each launch's start and length in microseconds, and its name."""
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         for _ in range(replays := 4):
             stepper.step()
@@ -21,16 +25,28 @@ def launches(stepper: Stepper) -> list[tuple[float, float, str]]:
 
 
 def main() -> None:
-    config = workload.config()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--recipe", default="dcgan-2015", choices=recipe.built_in())
+    parser.add_argument("--size", type=int, default=64)
+    parser.add_argument("--batch", type=int, default=128)
+    parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--timeline", action="store_true")
+    options, begun = parser.parse_args(), time.perf_counter()
+    config = workload.of_recipe(
+        options.recipe, size=options.size, batch=options.batch, compile=options.compile
+    )
     stepper = workload.stepper(config, workload.batches(config, "cuda"))
-    for _ in range(50):
-        stepper.step()
-    timeline = launches(stepper)
-    print(f"{len(timeline)} launches\n")
-    for name, group in itertools.groupby(sorted(timeline, key=lambda row: row[2]), lambda row: row[2]):
-        lengths = [length for _, length, _ in group]
-        print(f"{len(lengths):4} x {sum(lengths):8.1f}  {name[:90]}")
-    print(*(f"\n{start:8.1f} {length:6.1f}  {name[:90]}" for start, length, name in timeline), sep="")
+    print(*stepper.plan.describe(), f"ready in {time.perf_counter() - begun:.0f} s", sep="\n")
+    stepper.steps = 10**6  # past any warm-up
+    stepper.run(20)
+    timeline, lengths = launches(stepper), defaultdict(list)
+    for start, length, name in timeline:
+        lengths[name].append(length)
+        if options.timeline:
+            print(f"{start:8.1f} {length:6.1f}  {name[:110]}")
+    for name in sorted(lengths, key=lambda name: sum(lengths[name])):
+        print(f"{len(lengths[name]):4} x {sum(lengths[name]):8.1f}  {name[:160]}")
+    print(f"{len(timeline)} launches in {sum(timeline[-1][:2]):.0f} us")
 
 
 if __name__ == "__main__":
