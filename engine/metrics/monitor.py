@@ -73,7 +73,8 @@ class Monitor:
         self.device, (height, width, channels) = batches.images.device, batches.images.shape[1:]
         self.labels = in_proportion(counts, min(max(PIXELS // (height * width), FEWEST), MOST) // 2).repeat(2)
         self.count = len(self.labels)
-        self.networks = [RandomFeatures(channels, self.device), *([pretrained] if pretrained else [])]
+        self.networks: list[Callable[[Tensor], Tensor]] = [RandomFeatures(channels, self.device)]
+        self.networks += [pretrained] if pretrained else []
         self.thumbnails: Tensor | None = None
         count, length = max(2, min(count or 2 * MOST, 2 * self.count)), batch_length(width, height)
         features, labels = list[Tensor](), list[Tensor]()
