@@ -90,12 +90,16 @@ def curve(options: argparse.Namespace, folder: Path, real: Dataset, judge: Judge
     return points
 
 
-def verdict(rival: list[Point], ours: list[Point]) -> dict[str, float | None]:
-    """Ours reaches the rival's best at its first judged checkpoint that is as good: an upper bound."""
+def first_as_good(rival: list[Point], ours: list[Point]) -> Point | None:
+    """Returns our first judged checkpoint that reaches the rival's best. Its time is an upper bound."""
     best = min(point["frechet"] for point in rival)
-    first = next((point for point in ours if point["frechet"] <= best), None)
+    return next((point for point in ours if point["frechet"] <= best), None)
+
+
+def verdict(rival: list[Point], ours: list[Point]) -> dict[str, float | None]:
+    first = first_as_good(rival, ours)
     return {
-        "the rival's best Frechet distance": best,
+        "the rival's best Frechet distance": min(point["frechet"] for point in rival),
         "seconds to reach it": first and first["seconds"],
         "times sooner": first and rival[-1]["seconds"] / first["seconds"],
         "kernel distance at the end, over the rival's": ours[-1]["kernel"] / rival[-1]["kernel"],
@@ -125,10 +129,8 @@ def plot(curves: dict[str, list[list[Point]]], title: str, file: Path) -> None:
 def compare(rival: list[Point], ours: list[Point], file: Path) -> None:
     from matplotlib.figure import Figure
 
-    at_a_tenth = next(
-        (point for point in ours[::-1] if point["seconds"] <= ours[-1]["seconds"] / 10), ours[0]
-    )
-    shown = ("A plain DCGAN", rival[-1]), ("ganforge", at_a_tenth), ("ganforge", ours[-1])
+    early = first_as_good(rival, ours) or ours[0]
+    shown = ("A plain DCGAN", rival[-1]), ("ganforge", early), ("ganforge", ours[-1])
     figure = Figure((10.2, 3.7), dpi=100, layout="constrained")
     for axes, (name, point) in zip(figure.subplots(1, 3), shown, strict=True):
         axes.set_axis_off()
