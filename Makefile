@@ -1,5 +1,5 @@
 # Every target sets up what it needs. PYTHON is the interpreter that makes the environment.
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 .PHONY: demo test lint bench kernel-check gpu-check
 
@@ -44,7 +44,7 @@ kernel-check: .venv/dev-ready
 # With a PYTHON that already has the dependencies, this needs no network.
 gpu-check:
 	@if $(PYTHON) -c 'import torch, triton, xdist' 2>/dev/null; then \
-		$(PYTHON) -m pip install --quiet --no-deps --no-build-isolation --editable . && \
+		$(PYTHON) -m pip install --quiet --no-deps --no-build-isolation --ignore-requires-python --editable . && \
 		$(PYTHON) -m bench.gpu_check $(FLAGS); \
 	else \
 		$(MAKE) .venv/dev-ready && $(BIN)/python -m bench.gpu_check $(FLAGS); \

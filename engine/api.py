@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, overload
 
 from ganforge.base.errors import UserError
 from ganforge.base.files import create, expanded, refuse_taken, refuse_unwritable, unused
@@ -39,11 +39,10 @@ if TYPE_CHECKING:
 
 Inputs = str | Path | Iterable[str | Path]
 EVAL_PICTURES = {"generator": "nearest", "translator": "outputs", "classifier": "confusion"}  # their names
-Kind = TypeVar("Kind", Model, Translator, Classifier)
 
 
 @overload
-def load(
+def load[Kind: (Model, Translator, Classifier)](
     model: str | Path, kind: type[Kind], *, checkpoint: str | int = ..., device: str | None = ...,
     generator: "nn.Module | None" = ...,
 ) -> Kind: ...  # fmt: skip

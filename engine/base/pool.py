@@ -10,10 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import islice
-from typing import Any, TypeVar
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+from typing import Any
 
 _inherited: Callable[[Any], Any]  # a forked worker's function, which is therefore never pickled
 
@@ -37,7 +34,7 @@ def _start_worker(function: Callable[[Any], Any]) -> None:
 
 
 @contextmanager
-def ordered_map(
+def ordered_map[Item, Result](
     function: Callable[[Item], Result], items: Iterable[Item], workers: int, *, fork: bool = False
 ) -> Iterator[Iterator[Result]]:
     """Yield an iterator of `function(item)` for each item. Leaving the block drops the work not yet begun.

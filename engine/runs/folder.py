@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 
@@ -17,8 +17,6 @@ from ganforge.runs.checkpoint import Header
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-T = TypeVar("T")
 
 
 class Run:
@@ -102,7 +100,7 @@ class Run:
     def load(self, which: str | int = "last", prefix: str | None = "") -> "tuple[Header, dict[str, Tensor]]":
         return self._retried(lambda: checkpoint.read(self._file(self.step_of(which)), prefix))
 
-    def _retried(self, read: Callable[[], T]) -> T:
+    def _retried[T](self, read: Callable[[], T]) -> T:
         while True:
             before = self.saved()
             try:

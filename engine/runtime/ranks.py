@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,7 +16,6 @@ from ganforge.base.errors import UserError
 from ganforge.base.terminal import say
 from ganforge.kernels.adam import starts, views
 
-T = TypeVar("T")
 # No collective times out, so a rank may decode its data for days. `watched` is what ends a hang.
 FOREVER = timedelta(days=20)
 TIMEOUT, TIMEOUT_SECONDS, GRACE_SECONDS = "GANFORGE_RANK_TIMEOUT", 600, 20
@@ -85,7 +84,7 @@ class Ranks:
     def mean(self, tensor: Tensor) -> Tensor:
         return averaged([tensor], [tensor])[0] if self.joined else tensor
 
-    def all_gather(self, value: T) -> list[T]:
+    def all_gather[T](self, value: T) -> list[T]:
         """Returns every rank's value."""
         values = [value] * self.size
         if self.joined:
@@ -97,7 +96,7 @@ class Ranks:
     def barrier(self) -> None:
         self.all_gather(None)
 
-    def broadcast(self, value: T) -> T:
+    def broadcast[T](self, value: T) -> T:
         """Returns rank 0's value."""
         values = [value]
         if self.joined:

@@ -51,6 +51,7 @@ RUNS = {
     "ss-dcgan": (4, "ss-dcgan", LABELS),
     "own": (4, "dcgan", dict(width=None)),
     "semi-photos": (6, "semi-photos", LABELS),
+    "critic": (7, "dcgan", dict(critic_after_images=12, latent=12)),
 }
 # From format 4, these runs have further files: a name, and how it is exported.
 VARIANTS = {

@@ -23,7 +23,6 @@ PINNED = sorted(f"{path.parent.name}/{path.name.split('.')[0]}" for path in HERE
 def unpacked(pinned, folder):
     """Return what is expected of a run, once its checkpoint is again the file that its release wrote."""
     with tarfile.open(HERE / f"{pinned}.tar.xz") as archive:
-        archive.extraction_filter = getattr(tarfile, "data_filter", None)
         archive.extractall(folder)
     expected, file = json.loads((folder / "expected.json").read_text()), checkpoint_of(folder / "run", SAVED)
     file.write_bytes(data := made_up.filled(file.read_bytes()))
@@ -81,6 +80,6 @@ def test_a_stored_run_exports_the_model_that_it_did(pinned, file, tmp_path):
 
 def test_every_format_before_todays_is_pinned_with_every_recipe(tmp_path):
     run = ganforge.train(made_up.pixels("images", 4, 8, 8, 3), tmp_path, width=2, steps=1, device="cpu")
-    formats = range(1, max(7, int(metadata(run, 1)["format_version"])))
+    formats = range(1, max(8, int(metadata(run, 1)["format_version"])))
     wanted = {f"format-{n}/{name}" for n in formats for name, (first, *_) in RUNS.items() if first <= n}
     assert wanted <= set(PINNED)

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import TypeVar
 
 import numpy as np
 
@@ -16,8 +15,6 @@ from ganforge.base.errors import UserError
 from ganforge.base.terminal import listed, printable
 from ganforge.data.images.decode import Half, ImageSpec, Marked, Pair, Raw, Size, decode
 from ganforge.data.sources.selection import class_notes, nfc
-
-T = TypeVar("T")
 
 MAX_HASHED_BYTES = 4 << 30  # above this, reading everything would hold up a streamed start
 EXPECTED = "Expected a folder or zip of images (JPEG, PNG...), or of IDX, CIFAR binary, .gnt or .npy files."
@@ -72,7 +69,7 @@ class Source:
         """Return the image as training sees it, and its own size."""
         return decode(self.read(name), spec, name in self.maybe_masks)
 
-    def usable(self, names: Iterable[str], measure: Callable[[Raw], T]) -> dict[str, T]:
+    def usable[T](self, names: Iterable[str], measure: Callable[[Raw], T]) -> dict[str, T]:
         """Return what `measure` makes of each image, less those that fail: decoding reports them."""
         found = {}
         for name in names:

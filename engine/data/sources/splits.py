@@ -11,7 +11,7 @@ from ganforge.base.terminal import listed
 from ganforge.data.sources.selection import class_name
 from ganforge.data.sources.words import ASIDE, FILLERS, SPLITS, Ambiguous, made_of, split_name
 
-Node = dict[str, "Node"]  # a folder's subfolders; the key "" says that it holds images itself
+type Node = dict[str, Node]  # a folder's subfolders; the key "" says that it holds images itself
 OTHER = "other"  # the split of what lies beside `train` and names none, which only split=all uses
 NUMBERED = re.compile(rf"(?:.*/)?({'|'.join(SPLITS)})[-_ ]?\d+\.\w+", re.IGNORECASE)  # such as test_12.png
 
