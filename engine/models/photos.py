@@ -57,7 +57,7 @@ def _rounding_error(raw: bytes, white_level: WhiteLevel) -> np.ndarray | None:
     if grey_curve(profile := image.info.get("icc_profile")) is not None:
         exact = shown_levels(values * (255 / white), profile)
         return exact - np.rint(exact)
-    coarse = (image if as_is else as_image(to_uint8(values, 0, white))).convert("L")
+    coarse = np.asarray((image if as_is else as_image(to_uint8(values, 0, white))).convert("L"))
     return ((luma(values) if colour else values.astype(np.float32)) * (255 / white)).clip(0, 255) - coarse
 
 

@@ -76,7 +76,7 @@ def page(model: Model, text: str, seed: int = 0, truncation: float = 1.0) -> np.
     label_of = {name: label for label, name in enumerate(model.classes)}
     labels = np.array([label_of[lines[y][x]] for y, x in places])
     appearances = defaultdict[int, Iterator[int]](itertools.count)
-    repeats = [next(appearances[label]) for label in labels]
+    repeats = [next(appearances[label]) for label in labels.tolist()]
     noise = latents(seed, range(max(repeats) + 1), model.latent)
     noise[1:] = np.cos(JITTER) * noise[0] + np.sin(JITTER) * noise[1:]
     glyphs = np.concatenate(list(model.render(truncation * noise[repeats], labels)))

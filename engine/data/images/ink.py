@@ -27,7 +27,7 @@ def _range(values: np.ndarray) -> tuple[float, float]:
 
 def _is_plain(values: np.ndarray) -> bool:
     (low, high), grain = _range(values), np.median(np.abs(np.diff(values, append=values[:, -1:] + 0.0)))
-    return high - low < np.clip(10 * grain, *CONTRAST)
+    return bool(high - low < np.clip(10 * grain, *CONTRAST))
 
 
 def _paper_under(ink: np.ndarray) -> np.ndarray:
