@@ -1,6 +1,5 @@
 """The command line: a thin layer over the Python commands. Results go to stdout, the rest to stderr."""
 
-import atexit
 import gc
 import io
 import json
@@ -322,7 +321,7 @@ def main() -> None:
     for stop in stop_signals():
         signal.signal(stop, lambda number, _: sys.exit(128 + number))
     # The cycle collector would spend a quarter of a short command walking over PyTorch's modules.
-    atexit.register(gc.freeze)
+    # It must still run at exit: after `gc.freeze`, Triton's bindings print a page of leak warnings.
     if not {"train", "resume"} & {*sys.argv[1:2]}:  # these leave whole networks in cycles
         gc.set_threshold(50_000)
     try:
