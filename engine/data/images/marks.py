@@ -9,6 +9,7 @@ from PIL import Image
 from ganforge.base.errors import UserError
 
 Points = np.ndarray  # float [n, 2]: across and down, in pixels of the photo
+RINGING = 64  # the most levels by which JPEG disturbs a mask
 
 
 def outlines(file: bytes) -> Points:
@@ -21,12 +22,15 @@ def outlines(file: bytes) -> Points:
     return points[np.isfinite(points).all(1)]
 
 
+def border(values: np.ndarray) -> np.ndarray:
+    return np.concatenate([values[0], values[-1], values[:, 0], values[:, -1]])
+
+
 def marked(mask: Image.Image, size: tuple[float, float]) -> Points:
     """Return the pixels that differ from the background, which is what most of the mask's border shows."""
     values = np.atleast_3d(np.asarray(mask.convert("L") if mask.mode == "1" else mask)).astype(np.float32)
-    border = np.concatenate([values[0], values[-1], values[:, 0], values[:, -1]])
-    ringing = 64 if mask.format == "JPEG" else 0
-    down, across = np.nonzero((np.abs(values - np.median(border, 0)) > ringing).any(2))
+    ringing = RINGING if mask.format == "JPEG" else 0
+    down, across = np.nonzero((np.abs(values - np.median(border(values), 0)) > ringing).any(2))
     return (np.stack([across, down], 1) + 0.5) * size / mask.size
 
 

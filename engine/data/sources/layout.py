@@ -51,7 +51,7 @@ def of_pictures(
         names = pairs.targets(source, names, settings)
     folders = by_folder(names)
     if guessing and not source.partners:
-        if found := masks.find(tree, folders, settings.paired):
+        if found := masks.find(tree, folders, settings.paired, settings.reads == "defects"):
             folders = by_folder(names := [name for name in names if name not in found])
         if settings.reads == "pairs":
             folders = by_folder(names := pairs.with_masks(source, names, found, settings))

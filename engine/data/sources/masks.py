@@ -37,19 +37,21 @@ class Group(NamedTuple):
     sign: str  # why they are suspected: see `_suspects`
 
 
-def _stem(name: str) -> str:
+def stem_of(name: str) -> str:
     return nfc(name.rpartition("/")[2].rpartition(".")[0])
 
 
 def _bare(name: str) -> str:
     """Return the stem without words such as `img` and `mask`, nor what follows the latter."""
-    named = takewhile(lambda word: word not in MASKS, dropwhile(MASKS.__contains__, words(_stem(name))))
+    named = takewhile(lambda word: word not in MASKS, dropwhile(MASKS.__contains__, words(stem_of(name))))
     return " ".join(word for word in named if word not in PHOTOS)
 
 
 def _head(name: str) -> str:
     """Return the stem without the end in which a mask's may differ from its photo's."""
-    return " ".join(words(match[0] if (match := NUMBERS.match(stem := _stem(name))) else TAIL.sub("", stem)))
+    return " ".join(
+        words(match[0] if (match := NUMBERS.match(stem := stem_of(name))) else TAIL.sub("", stem))
+    )
 
 
 def _keys(name: str) -> tuple[str, str]:
@@ -57,7 +59,7 @@ def _keys(name: str) -> tuple[str, str]:
 
 
 def _kind(name: str) -> tuple[str, bool, str]:
-    stem = _stem(name)
+    stem = stem_of(name)
     worded = bool(HINT.search(stem.lower())) and not MASKS.isdisjoint(words(stem))
     return suffix_of(name), worded, tail[0] if not worded and (tail := TAIL.search(stem)) else ""
 
@@ -145,7 +147,7 @@ def _contexts(folder: str) -> tuple[object, ...]:
     return folder, (splits, rest, folder.rpartition("/")[2]), (splits, rest), rest, splits, None
 
 
-def _matcher(photos: list[str]) -> Callable[[str], tuple[str, bool] | None]:
+def matcher(photos: list[str]) -> Callable[[str], tuple[str, bool] | None]:
     """Return a function that finds a mask's only photo, and tells whether their folders agree."""
     contexts = cache(_contexts)
     near = defaultdict(list)
@@ -163,7 +165,12 @@ def _matcher(photos: list[str]) -> Callable[[str], tuple[str, bool] | None]:
 
     @cache
     def attempts(folder: str) -> list[tuple[tuple[int, object], Callable[[str], str], Callable[[str], str]]]:
-        keys = (_stem, _stem), (_bare, _bare), (_head, _bare), (_head, _head)  # of the mask, and of the photo
+        keys = (
+            (stem_of, stem_of),
+            (_bare, _bare),
+            (_head, _bare),
+            (_head, _head),
+        )  # of the mask, and of the photo
         return [(each, *pair) for each in enumerate(contexts(folder)) if each in near for pair in keys]
 
     def match(mask: str) -> tuple[str, bool] | None:
@@ -175,8 +182,11 @@ def _matcher(photos: list[str]) -> Callable[[str], tuple[str, bool] | None]:
     return match
 
 
-def find(tree: Tree, folders: dict[str, list[str]], paired: bool) -> dict[str, str]:
-    """Return each mask among the images of these folders, with its photo, or "" if none is found."""
+def find(tree: Tree, folders: dict[str, list[str]], paired: bool, expected: bool = False) -> dict[str, str]:
+    """Return each mask among the images of these folders, with its photo, or "" if none is found.
+
+    Where masks are `expected`, a folder of that name beside the images needs no proof from its pixels.
+    """
     groups = list(_suspects(folders))
     most = min(max(ALL_SAMPLES // max(len(groups), 1), 2), SAMPLE)
     detail = cache(lambda name: _detail(tree, name))
@@ -187,6 +197,9 @@ def find(tree: Tree, folders: dict[str, list[str]], paired: bool) -> dict[str, s
     flat, detailed = [], []
     for group in groups:
         if group.sign in ("twin", "beside") and (detail(group.files[0]) or 0) > FLAT:
+            continue
+        if expected and group.sign == "masks":
+            flat.append(group)
             continue
         found = details(group.files)
         if group.sign == "namesake" and min(found) < FLAT <= max(found):
@@ -207,18 +220,19 @@ def find(tree: Tree, folders: dict[str, list[str]], paired: bool) -> dict[str, s
         cure = f"leave them out with exclude={next(worded, group.folder)}"
         return Ambiguous(f"The images in {group.folder}, such as {group.files[0]}, may be masks.", cure)
 
-    match = _matcher(besides(flat + detailed) if detailed else [])
+    match = matcher(besides(flat + detailed) if detailed else [])
     for group in detailed:  # soft or badly compressed masks, or a class
         if (pair := match(group.files[0])) and pair[1]:
             raise doubt(group)
     photos = besides(flat)
-    match = _matcher(photos)
+    match = matcher(photos)
     masks: dict[str, str] = {}
     for group in flat if photos else ():
         pairs = {name: pair for name in group.files if (pair := match(name))}
         # Black and white drawings are as flat as masks, but so is the rest of their set.
         partners = [photo for photo, _ in pairs.values()] or photos
-        if median(details(partners)) < 2 * median(details(group.files)) + 0.02:
+        named = expected and group.sign in ("masks", "file")
+        if not named and median(details(partners)) < 2 * median(details(group.files)) + 0.02:
             unsure = group.sign == "masks" and any(agrees for _, agrees in pairs.values())
         elif group.sign == "twin":
             unsure = len(pairs) > max(len(group.files) / 2, 2)
@@ -230,6 +244,21 @@ def find(tree: Tree, folders: dict[str, list[str]], paired: bool) -> dict[str, s
         if unsure:
             raise doubt(group)
     return masks
+
+
+def credible(pairs: dict[str, str]) -> dict[str, str]:
+    """Return these annotations with their photos, but with "" for a namesake in another class or split.
+
+    If `crack/1.png` is lost, its mask must not go to `good/1.png`.
+    """
+    own = cache(lambda folder: {*words(nfc(folder))} - MASKS - PHOTOS)
+    kept = {}
+    for folder, files in by_folder(pairs).items():
+        fitting = {
+            name for name in files if pairs[name] and own(folder) <= own(pairs[name].rpartition("/")[0])
+        }
+        kept |= {name: pairs[name] if name in fitting or not fitting else "" for name in files}
+    return kept
 
 
 def labelme(tree: Tree, photos: list[str], others: list[str]) -> dict[str, str]:

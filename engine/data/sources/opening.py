@@ -17,6 +17,7 @@ from ganforge.base.errors import UserError
 from ganforge.base.terminal import listed
 from ganforge.config.data import DataSettings, Say
 from ganforge.data.images.decode import Marked, Raw
+from ganforge.data.images.defects import signature
 from ganforge.data.sources import demo, legacy, pairs, tables
 from ganforge.data.sources import layout as layouts
 from ganforge.data.sources.cache_folder import cache_root
@@ -176,13 +177,19 @@ def _from_tree(title: str, tree: Tree, only: str | None, settings: DataSettings,
         layout = layout_of(every)
     except Ambiguous:
         layout = layout_of(by_patterns(every, settings))
+    annotated = settings.reads == "defects" and not packs
+    if annotated:
+        from ganforge.data.sources import annotations, defects
+
+        index = annotations.find(tree, layout, others, only, source.notes)
     if settings.layout == "legacy":
         source.maybe_masks = legacy.maybe_masks(every)
     else:
         training = [name for name in layout.names if layout.split_of(name) == "train"]
         source.wrapper = _wrapper(training or every)
     given = {os.path.basename(settings.labels_file), os.path.basename(settings.class_names)}
-    unread = (name for name in others if name not in layout.masks and name not in layout.tables)
+    known = {*layout.masks, *layout.tables}
+    unread = (name for name in others if name not in known)
     if ignored := [name for name in unread if posixpath.basename(name) not in given]:
         unused = not settings.labels_file and any(suffix_of(name) == "csv" for name in ignored)
         source.notes.append(f"Ignored: {listed(ignored, 3)}{' (see labels_file)' if unused else ''}")
@@ -201,7 +208,11 @@ def _from_tree(title: str, tree: Tree, only: str | None, settings: DataSettings,
     else:
         source.names = _readable(source, tree, names)
         source.labels = list(map(layout.label_of, source.names))
-    _choose_classes_and_holdout(source, settings)
+    if annotated:
+        defects.add(source, tree, index, settings)
+    _choose_classes_and_holdout(
+        source, replace(settings, classes=(), class_names="") if annotated else settings
+    )
     if pile and settings.split in ("train", "all"):
         pile = _readable(source, tree, [name for name in pile if not layouts.held_by_name(name, settings)])
         source.names, source.labels = source.names + pile, source.labels + [""] * len(pile)
@@ -262,6 +273,10 @@ def open_source(
         pairs.prepare(source, settings)
         source.labels = [""] * len(source.names)
         source.stamp = source.stamp and digest([source.stamp, settings.pairs, settings.task])
+    if settings.reads == "defects":
+        source.defects = {name: source.defects.get(name, []) for name in source.names}
+        source.marks = digest([*map(signature, each)] for each in source.defects.values())
+        source.stamp = source.stamp and digest([source.stamp, source.marks])
     return source
 
 

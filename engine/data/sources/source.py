@@ -14,6 +14,7 @@ import numpy as np
 from ganforge.base.errors import UserError
 from ganforge.base.terminal import listed, printable
 from ganforge.data.images.decode import Half, ImageSpec, Marked, Pair, Raw, Size, decode
+from ganforge.data.images.defects import Defect
 from ganforge.data.sources.selection import class_notes, nfc
 
 MAX_HASHED_BYTES = 4 << 30  # above this, reading everything would hold up a streamed start
@@ -58,8 +59,9 @@ class Source:
     paired_by_folder: bool = False  # so that `pairs` has nothing to decide
     input_half: str = "none"  # left or right, if each image holds a pair
     wrapper: str = ""  # the folders that hold every training image, as in a zip of a folder
-    marks: str = ""  # a digest of the masks that steer crops
+    marks: str = ""  # a digest of the masks that steer crops, or of the defects
     whole: bool = True  # DALI could stream it: each image is all of one file, and their order is by name
+    defects: dict[str, list[Defect]] = field(default_factory=dict)  # by photo, if the task reads them
 
     def key(self, name: str) -> str:
         """Return a name for the image that is the same wherever the data is put, and however it is packed."""
