@@ -7,9 +7,8 @@ from ganforge.data.images.defects import Defect
 
 SIDE = 96  # a larger box is looked at in reduced size
 BINS = 8
-CENTRAL = 1.0  # the weight of lying near the box's centre
-BIAS = 0.0
-SMOOTH = 0.03
+SMOOTH = 0.015  # the blur of the odds, as a share of the box
+THRESHOLD = 0.5  # the log odds that the centre needs; the inscribed ellipse's edge needs 1 more
 LEAST = 0.05  # of the box; if less is found, the photo has told nothing
 
 
@@ -46,5 +45,5 @@ def outlined(box: Defect, photo: Image.Image) -> Defect:
         Image.fromarray(odds.astype(np.float32)).resize((width, height), Image.Resampling.BILINEAR)
     )
     distance = _from_centre(height, width)
-    mask = ndimage.binary_fill_holes(scores + CENTRAL * (1 - distance) > BIAS)
+    mask = ndimage.binary_fill_holes(scores > THRESHOLD + distance)
     return box._replace(mask=mask if mask.mean() >= LEAST else distance <= 1)

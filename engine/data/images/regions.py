@@ -61,7 +61,8 @@ def regions(image: Image.Image) -> list[Defect]:
     if lossy:
         values = (values > max(values.max() / 2, RINGING)) * np.uint8(WHITE)
     edge = border(values)
-    if (ground := int(np.median(edge))) and np.mean(edge == ground) > 0.9:  # as in dark marks on white
+    ground = int(np.median(edge))
+    if ground := ground if np.mean(edge == ground) > 0.9 else 0:  # as in dark marks on white
         if (values == ground).all():
             raise UserError("it marks the whole photo; the mask of a good photo is black")
         values = np.abs(values.astype(np.int32) - ground) if blended else values ^ ground
@@ -72,7 +73,8 @@ def regions(image: Image.Image) -> list[Defect]:
     values = _sharpened(values) if blended else values
     found = []
     for value in np.unique(values[values != 0]):
-        label = f"#{value:06x}" if not blended and image.mode != "P" else str(value)
+        code = value if blended else value ^ ground
+        label = str(code) if blended or image.mode == "P" else f"#{code:06x}"
         own = values == value
         parts, _ = ndimage.label(ndimage.maximum_filter(own, 3), np.ones((3, 3)))
         parts *= own

@@ -139,10 +139,11 @@ def find(tree: Tree, layout: Layout, others: list[str], only: str | None, notes:
             return "mask"
         if suffix == "txt":
             in_labels = not MASKS.isdisjoint(words(posixpath.dirname(file))) and file not in lists
-            return "yolo" if pairs[file] or in_labels else ""
+            return "yolo" if pairs[file] or (in_labels and masks.stem_of(file) not in SPLITS) else ""
         text = formats.text_of(tree.read(file))
         if suffix == "xml":
-            return "voc" if "<annotation>" in text or "<annotation " in text or not text.strip() else ""
+            cut_short = not text.rstrip().endswith(">")
+            return "voc" if "<annotation>" in text or "<annotation " in text or cut_short else ""
         if '"shapes"' in text and '"file_name"' not in text:
             return "labelme"
         if isinstance(record := json.loads(text), dict) and {"images", "annotations"} <= record.keys():

@@ -20,6 +20,7 @@ from ganforge.data.sources.trees import Tree
 from ganforge.data.sources.words import JPEGS, MASKS, PHOTOS, SPLITS, Ambiguous, made_of, suffix_of, words
 
 FLAT = 0.1  # the most detail that a mask has
+SOFT = 0.3  # the same, of one with blurred edges
 SAMPLE, ALL_SAMPLES = 16, 256  # files that are looked at in one group, and in all groups together
 FEW_FOLDERS = 8  # among more, files with the same stems are only classes that number their images alike
 HINT = re.compile("mask|gt|truth|label|ann|seg|trimap")  # a quick search for the words of MASKS
@@ -185,7 +186,7 @@ def matcher(photos: list[str]) -> Callable[[str], tuple[str, bool] | None]:
 def find(tree: Tree, folders: dict[str, list[str]], paired: bool, expected: bool = False) -> dict[str, str]:
     """Return each mask among the images of these folders, with its photo, or "" if none is found.
 
-    Where masks are `expected`, a folder of that name beside the images needs no proof from its pixels.
+    Where masks are `expected`, those that are named so may be softer, and their photos as flat as they.
     """
     groups = list(_suspects(folders))
     most = min(max(ALL_SAMPLES // max(len(groups), 1), 2), SAMPLE)
@@ -198,13 +199,10 @@ def find(tree: Tree, folders: dict[str, list[str]], paired: bool, expected: bool
     for group in groups:
         if group.sign in ("twin", "beside") and (detail(group.files[0]) or 0) > FLAT:
             continue
-        if expected and group.sign == "masks":
-            flat.append(group)
-            continue
         found = details(group.files)
         if group.sign == "namesake" and min(found) < FLAT <= max(found):
             flat.append(group._replace(files=[name for name in group.files if (detail(name) or 0) < FLAT]))
-        elif median(found) < FLAT:
+        elif median(found) < (SOFT if expected and group.sign == "masks" else FLAT):
             flat.append(group)
         elif group.sign == "masks" and not paired:
             detailed.append(group)
@@ -236,7 +234,7 @@ def find(tree: Tree, folders: dict[str, list[str]], paired: bool, expected: bool
             unsure = group.sign == "masks" and any(agrees for _, agrees in pairs.values())
         elif group.sign == "twin":
             unsure = len(pairs) > max(len(group.files) / 2, 2)
-        elif pairs or group.sign == "masks":
+        elif pairs or named or group.sign == "masks":
             masks |= {name: pairs[name][0] if name in pairs else "" for name in group.files}
             continue
         else:
@@ -252,7 +250,7 @@ def credible(pairs: dict[str, str]) -> dict[str, str]:
     If `crack/1.png` is lost, its mask must not go to `good/1.png`.
     """
     own = cache(lambda folder: {*words(nfc(folder))} - MASKS - PHOTOS)
-    kept = {}
+    kept: dict[str, str] = {}
     for folder, files in by_folder(pairs).items():
         fitting = {
             name for name in files if pairs[name] and own(folder) <= own(pairs[name].rpartition("/")[0])
