@@ -32,7 +32,7 @@ def of_recipe(name: str, kind: str = "cuda", /, **changes: Any) -> Config:
 def batches(settings: Config, device: str | torch.device) -> ResidentBatches:
     """Smooth blobs, not white noise, so that the discriminator has something to learn."""
     (width, height), rng = settings.size, torch.Generator().manual_seed(0)
-    depth = settings.channels + settings.input_channels * (settings.reads == "pairs")
+    depth = settings.channels + settings.input_channels * (settings.reads in ("pairs", "defects"))
     coarse = torch.rand(4 * settings.batch, depth, 6, 6, generator=rng)
     images = torch.nn.functional.interpolate(coarse, (height, width), mode="bilinear").mul(255).byte()
     images, labels = images.permute(0, 2, 3, 1).contiguous().to(device), torch.arange(len(images)) % CLASSES
@@ -40,7 +40,7 @@ def batches(settings: Config, device: str | torch.device) -> ResidentBatches:
 
 
 def training_data(settings: Config, resident: ResidentBatches) -> TrainingData:
-    counts = [2] * CLASSES if settings.conditional or settings.reads == "labelled" else []
+    counts = [2] * CLASSES if settings.conditional or settings.reads in ("labelled", "defects") else []
     return TrainingData(resident, counts, resident.images[: sum(counts)], count=len(resident.images))
 
 

@@ -9,6 +9,7 @@ from ganforge.base.errors import UserError
 __all__ = [
     "Classifier",
     "Model",
+    "Painter",
     "Translator",
     "UserError",
     "classify",
@@ -19,6 +20,7 @@ __all__ = [
     "inspect",
     "interpolate",
     "load",
+    "paint",
     "recipes",
     "resume",
     "sample",
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
     from ganforge.api import (
         Classifier,
         Model,
+        Painter,
         Translator,
         classify,
         colorize,
@@ -40,6 +43,7 @@ if TYPE_CHECKING:
         inspect,
         interpolate,
         load,
+        paint,
         recipes,
         resume,
         sample,

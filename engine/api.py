@@ -21,6 +21,7 @@ from ganforge.export.driver import sees_gpu
 from ganforge.models.classifier import Classifier, Verdict
 from ganforge.models.generator import Model, Photo
 from ganforge.models.info import AnyModel
+from ganforge.models.painter import Painter
 from ganforge.models.translator import Translator
 from ganforge.models.writing import page
 from ganforge.runs.folder import Run
@@ -33,16 +34,22 @@ if TYPE_CHECKING:
 
     from ganforge.data.loaders.inspection import Report
     from ganforge.metrics.accuracy import Accuracy
+    from ganforge.metrics.detection import Detection
     from ganforge.metrics.evaluation import Evaluation
     from ganforge.metrics.paired import PairEvaluation
     from ganforge.models.translate_files import Converted
 
 Inputs = str | Path | Iterable[str | Path]
-EVAL_PICTURES = {"generator": "nearest", "translator": "outputs", "classifier": "confusion"}  # their names
+EVAL_PICTURES = {
+    "generator": "nearest",
+    "translator": "outputs",
+    "classifier": "confusion",
+    "painter": "defects",
+}
 
 
 @overload
-def load[Kind: (Model, Translator, Classifier)](
+def load[Kind: (Model, Translator, Classifier, Painter)](
     model: str | Path, kind: type[Kind], *, checkpoint: str | int = ..., device: str | None = ...,
     generator: "nn.Module | None" = ...,
 ) -> Kind: ...  # fmt: skip
@@ -50,7 +57,7 @@ def load[Kind: (Model, Translator, Classifier)](
 def load(
     model: str | Path, *, checkpoint: str | int = ..., device: str | None = ...,
     generator: "nn.Module | None" = ...,
-) -> Model | Translator | Classifier: ...  # fmt: skip
+) -> AnyModel: ...  # fmt: skip
 def load(
     model: str | Path, kind: type | None = None, *, checkpoint: str | int = "best", device: str | None = None,
     generator: "nn.Module | None" = None,
@@ -67,6 +74,7 @@ def load(
         "generator": "draws from noise; `sample` it, or see `ganforge recipes` for other models",
         "translator": f"makes an image of an image; use `ganforge {TASKS[task].command.format('MODEL')}`",
         "classifier": "is a classifier; use `ganforge classify`, or `export --generator` to draw",
+        "painter": "paints defects on photos; use `ganforge paint`",
     }
     raise UserError(f"{model} {what[TASKS[task].model]}")
 
@@ -207,6 +215,27 @@ def translate(
 colorize = translate  # the model knows which it does
 
 
+def paint(
+    model: str | Path,
+    inputs: Inputs,
+    out: str | Path,
+    *,
+    count: int = 100,
+    class_name: str | None = None,
+    seed: int = 0,
+    mask: str | Path | None = None,
+    checkpoint: str | int = "best",
+    device: str | None = None,
+) -> Path:
+    """Write `count` photos with new defects, and their labels. `load(model).paint` takes an array instead."""
+    from ganforge.models.paint_files import paint_files
+
+    loaded = load(model, Painter, checkpoint=checkpoint, device=device)
+    say(f"Painting with step {loaded.step:,} and {loaded.backend}")
+    mask_file = expanded(mask) if mask else None
+    return paint_files(loaded, _paths(inputs), count, expanded(out), seed, class_name, mask_file)
+
+
 def classify(
     model: str | Path, inputs: Inputs, *, checkpoint: str | int = "best", device: str | None = None
 ) -> list[Verdict]:
@@ -235,7 +264,7 @@ def eval(
     checkpoint: str | int = "best",
     device: str | None = None,
     **settings: Any,
-) -> "Evaluation | PairEvaluation | Accuracy":
+) -> "Evaluation | PairEvaluation | Accuracy | Detection":
     """Compare a run, an ONNX file or a folder of images with `data`. `out` is a picture of the result.
 
     The keywords are data settings. They choose and fit the real images, on top of a run's own.

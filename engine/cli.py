@@ -222,6 +222,26 @@ def translate(
 
 
 @app.command()
+def paint(
+    model: ModelPath,
+    inputs: Inputs,
+    out: Annotated[str, Option(metavar="DIR", help="Gets images/, masks/, labels/ and annotations.json.")],
+    count: Annotated[int, Option(metavar="N", help="How many images in all.")] = 100,
+    class_name: Class = None,
+    seed: Seed = 0,
+    mask: Annotated[str | None, Option(metavar="FILE", help="Paint there, on photos of its size.")] = None,
+    checkpoint: Checkpoint = "best",
+    device: Device = None,
+) -> None:
+    """Paint new defects on photos, and write their masks and boxes."""
+    ganforge.paint(
+        model, inputs, out, count=count, class_name=class_name, seed=seed, mask=mask, checkpoint=checkpoint,
+        device=device,
+    )  # fmt: skip
+    _print(f"Wrote {counted(count, 'image')} to {out}")
+
+
+@app.command()
 def classify(
     model: ModelPath, inputs: Inputs, checkpoint: Checkpoint = "best", device: Device = None
 ) -> None:
@@ -252,7 +272,7 @@ def eval(
     device: Device = None,
     pairs: Set = None,
 ) -> None:
-    """Measure a model against real images: picture quality and copies, PSNR, or accuracy."""
+    """Measure a model against real images: picture quality and copies, PSNR, accuracy, or gain."""
     from dataclasses import asdict
 
     from ganforge.config.data import DataSettings

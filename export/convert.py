@@ -40,7 +40,7 @@ def convert(
 ) -> Converted:  # fmt: skip
     """Return the ONNX form of an eval-mode CPU module, checked on `cases`.
 
-    The first case must hold two or more items. With `any_size`, the one input is images [N, H, W, C]. int8
+    The first case must hold two or more items. With `any_size`, images [N, H, W, C] may have any size. int8
     computes in integers if it has `typical` inputs to calibrate on; otherwise it only stores the weights so.
     """
     model = _traced(module, description, cases[0], {0: "N", 1: "H", 2: "W"} if any_size else {0: "N"})
@@ -66,13 +66,13 @@ def _traced(module: nn.Module, description: Description, example: Batch, free: d
     logger.setLevel(logging.ERROR)  # the exporter reports on libraries and operators that are not in use
     try:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            warnings.filterwarnings("ignore", "# The axis name: N will not be used")  # every input shares it
+            warnings.filterwarnings("ignore", "# The axis name: . will not be used")  # inputs share it
             program = torch.onnx.export(
                 module,
                 tuple(example),
                 input_names=list(description.inputs),
                 output_names=list(description.outputs),
-                dynamic_shapes=tuple(dict(free) for _ in example),
+                dynamic_shapes=tuple(dict(free) if each.dim() == 4 else {0: "N"} for each in example),
                 opset_version=OPSET,
                 verbose=False,
             )

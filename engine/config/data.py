@@ -96,6 +96,9 @@ class DataSettings:
             rules["channels"] = self.channels in ("auto", 3), "3 to colourise"
         if self.reads == "labelled":
             rules["fit"] = self.fit != "patch", "crop, pad, stretch or ink to classify"
+        if self.reads == "defects":
+            rules["channels"] = self.channels in ("auto", 1, 3), "1, 3 or auto to paint"
+            rules["fit"] = self.fit == "crop", "crop to paint, which keeps the photos' own resolution"
         if self.pairs in ("photo-mask", "mask-photo"):
             finds_masks = self.reads == "pairs" and self.layout in ("auto", "inner-classes")
             rules["pairs"] = finds_masks, "auto, left-right or right-left, but for translate with layout=auto"

@@ -6,7 +6,7 @@ and these never do. A new setting or field of the header needs a new format, and
 
 from typing import Any
 
-FORMAT = 7
+FORMAT = 8
 # A format: the settings that earlier ones may lack. Those of format 5 are in the order that identities hash.
 SETTINGS: dict[int, dict[str, Any]] = {
     5: dict(
@@ -36,6 +36,7 @@ SETTINGS: dict[int, dict[str, Any]] = {
 FIELDS: dict[int, dict[str, Any]] = {  # likewise, of the header itself
     5: dict(classes=(), best=True, lowest=None, held=(), mean=(), ranks=1),
     7: dict(sample=(), kept=()),
+    8: dict(shapes=()),
 }
 REMOVED = ("class_scale",)  # it only scaled a new run's first weights
 IDENTITY = tuple(SETTINGS[5])
@@ -44,6 +45,6 @@ IDENTITY = tuple(SETTINGS[5])
 def migrated(header: dict[str, Any]) -> dict[str, Any]:
     """Returns a stored header with every field and setting of today's format."""
     config = {key: value for key, value in header["config"].items() if key not in REMOVED}
-    for since in SETTINGS:  # not only the later ones: some formats gained settings while they were current
+    for since in SETTINGS | FIELDS:  # not only the later ones: some gained settings while they were current
         header, config = FIELDS.get(since, {}) | header, SETTINGS.get(since, {}) | config
     return header | {"config": config}

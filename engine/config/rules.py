@@ -9,6 +9,7 @@ from ganforge.config.settings import Settings
 from ganforge.config.tasks import TASKS
 
 NEVER_SMOOTH = ("dcgan-5x5", "resnet", "lsgan", "ss-dcgan")
+PAINTER_LATENT = 5  # the least that holds a code, and the choice of its Gaussian
 NO_ENCODER = ("lsgan",)  # of the networks whose tasks read `encoder` and `g_dropout`
 
 
@@ -43,6 +44,8 @@ def check(config: Settings) -> None:
         raise UserError("muon moves only filters that a BatchNorm follows; set muon=0 or d_norm=batch")
     if config.muon and config.clip:
         raise UserError("muon keeps filters at a fixed length, which clip would cut; set one of them to 0")
+    if task.model == "painter" and config.latent < PAINTER_LATENT:
+        raise UserError(f"a painter's latent must be at least {PAINTER_LATENT}, not {config.latent}")
     if config.teacher and not config.ema_half_life_images:
         raise UserError("a teacher is the averaged weights; set ema_half_life_images, or teacher=false")
 
@@ -60,7 +63,7 @@ def idle(config: Settings, asked: Mapping[str, Any]) -> Iterator[str]:
         "aid": (config.aid == "none", ("aid_after_images", "aid_pull")),
         "critic": (config.critic == "none", ("critic_after_images", "feature_weight")),
         "codes": (
-            not (config.code_length or config.paired),
+            not (config.code_length or config.paired or config.reads == "defects"),
             ("thumbnail_weight", "feature_weight", "blend_images"),
         ),
         "dcgan generator": (config.network not in ("dcgan", "dcgan-3x3"), ("deep",)),

@@ -191,8 +191,8 @@ class Config(Settings):
         return Settings(**vars(self))
 
     def judged_channels(self) -> int:
-        """Returns the channels that D sees. The U-Net's also sees the input of a pair."""
-        sees_input = self.reads == "pairs" and self.network == "unet"
+        """Returns the channels that D sees: for a U-Net also a pair's input, and for a painter the mask."""
+        sees_input = self.reads == "defects" or (self.reads == "pairs" and self.network == "unet")
         return self.channels + (self.input_channels if sees_input else 0)
 
     def passes(self, ranks: int = 1) -> int:

@@ -17,6 +17,7 @@ GENERATOR_KEYS = (
     "standardise",
 )  # fmt: skip
 PAIRED_KEYS = (*ADVERSARIAL_KEYS, "l1_weight", "l2_weight", "pairs", "validation", "encoder", "g_dropout")
+PAINTER_KEYS = (*ADVERSARIAL_KEYS, "thumbnail_weight")
 CLASSIFIER_KEYS = (
     "labels", "unlabeled", "labelled_batch", "adversarial_weight", "consistency_weight", "confidence",
     "teacher", "muon", "feature_matching", "encoder",
@@ -29,11 +30,12 @@ class TaskSpec:
 
     implementation: str  # its subclass of `Task`, as module:name
     recipe: str  # the one to start from
-    # colours: photos, each the target of its own brightness; labelled: images of which some have a class
-    reads: Literal["images", "colours", "pairs", "labelled"]
+    # colours: photos, each the target of its own brightness; labelled: images of which some have a class;
+    # defects: photos with masks, polygons or boxes
+    reads: Literal["images", "colours", "pairs", "labelled", "defects"]
     networks: tuple[str, ...]  # the families that it can train
     keys: tuple[str, ...]  # of the settings that only some tasks read, its own
-    model: Literal["generator", "translator", "classifier"]  # what the user gets
+    model: Literal["generator", "translator", "classifier", "painter"]  # what the user gets
     ships: Literal["g", "d"]  # the network inside that model
     command: str  # the one that uses the model, with {} for its path
 
@@ -59,6 +61,10 @@ TASKS = {
     "classify": TaskSpec(
         "ganforge.tasks.classify:Classify", "semi", "labelled", CLASSIFIERS,
         CLASSIFIER_KEYS, "classifier", "d", "classify {} IMAGES",
+    ),
+    "paint": TaskSpec(
+        "ganforge.tasks.paint:Paint", "paint", "defects", ("painter",),
+        PAINTER_KEYS, "painter", "g", "paint {} PHOTOS --count 100 --out DIR",
     ),
 }  # fmt: skip
 

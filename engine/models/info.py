@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 
 from ganforge.config.tasks import TASKS
+from ganforge.data.images.shapes import Shape
 from ganforge.models.classifier import Classifier
 from ganforge.models.generator import Model
+from ganforge.models.painter import Painter
 from ganforge.models.translator import Translator
 
-AnyModel = Model | Translator | Classifier
+AnyModel = Model | Translator | Classifier | Painter
 
 
 @dataclass(frozen=True)
@@ -23,10 +25,11 @@ class ModelInfo:
     channels: int
     classes: tuple[str, ...]
     fitting: dict[str, Any]  # the data settings that shaped those images
-    latent: int = 0  # a generator's
-    input_channels: int = 1  # the rest are a translator's
+    latent: int = 0  # a generator's or a painter's
+    input_channels: int = 1  # the next three are a translator's
     mean: tuple[float, ...] = ()
     identity: str = ""
+    shapes: tuple[Shape, ...] = ()  # a painter's
 
     def model(self, forward: Callable[..., np.ndarray]) -> AnyModel:
         """Returns the kind of model that the task gives its user, around a run's or a file's `forward`."""
@@ -42,6 +45,10 @@ class ModelInfo:
                 return Model(forward, self.latent, size, channels, step, backend, self.classes, fitting)
             case "classifier":
                 return Classifier(forward, size, channels, self.classes, step, backend, fitting)
+            case "painter":
+                return Painter(
+                    forward, self.latent, size, channels, step, backend, self.classes, fitting, self.shapes
+                )
             case "translator":
                 return Translator(
                     forward, self.task, self.input_channels, channels, step, backend, fitting, size,

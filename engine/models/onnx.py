@@ -13,6 +13,7 @@ from ganforge.base.limits import core_count
 from ganforge.config.data import FITTING, DataSettings
 from ganforge.config.parsing import parse
 from ganforge.config.tasks import TASKS
+from ganforge.data.images.shapes import Shape
 from ganforge.export.description import OnnxError
 from ganforge.export.session import Session
 from ganforge.models.info import AnyModel, ModelInfo
@@ -29,7 +30,7 @@ def from_onnx(path: Path, device: str | None) -> tuple[AnyModel, str]:
         session = Session(path, device, core_count())
         try:
             info = _info(session)
-        except (LookupError, TypeError, ValueError, UserError) as error:
+        except (LookupError, OSError, TypeError, ValueError, UserError) as error:
             raise OnnxError(
                 f"its metadata does not describe it ({first_line(error)}); export the run again"
             ) from None
@@ -67,6 +68,13 @@ def _info(session: Session) -> ModelInfo:
             raise ValueError("its classes do not match its output")
         height, width, channels = map(int, session.inputs["image"])
         return info((width, height), channels)
+    if TASKS[task].model == "painter":
+        (width, height), texts = (json.loads(metadata[key]) for key in ("size", "shapes"))
+        shapes = tuple(map(Shape.from_text, texts))
+        if not classes or {*classes} != {each.label for each in shapes}:
+            raise ValueError("its classes do not match its shapes")
+        (latent,) = session.inputs["latent"]
+        return info((int(width), int(height)), session.output_shape[2], latent=latent, shapes=shapes)
     (width, height), mean, identity = (json.loads(metadata[key]) for key in ("size", "mean", "identity"))
     return info(
         (int(width), int(height)), session.output_shape[2], input_channels=session.inputs["image"][2],

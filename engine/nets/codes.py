@@ -109,10 +109,9 @@ class Prior(nn.Module):
     logits: Tensor
     offsets: Tensor
 
-    def __init__(self, config: Config, classes: int) -> None:
+    def __init__(self, length: int, latent: int, classes: int) -> None:
         super().__init__()
-        self.length = length = config.code_length
-        self.gates = min(GATES, config.latent - length)
+        self.length, self.gates = length, min(GATES, latent - length)
         self.register_buffer("means", torch.zeros(CLUSTERS, length))
         self.register_buffer("roots", torch.eye(length).flatten().repeat(CLUSTERS, 1))  # of the covariances
         self.register_buffer("directions", torch.zeros(self.gates, CLUSTERS))

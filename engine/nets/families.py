@@ -18,6 +18,7 @@ from ganforge.nets.codes import Coder, Prior
 from ganforge.nets.critic import Critic
 from ganforge.nets.layers import ClassVectors, SpectralNorm
 from ganforge.nets.levels import Levels
+from ganforge.nets.painter import Painter
 
 PROJECTION = 63  # D's outputs that the class weighs; with the plain score they fill a tile of 64
 # G's class vectors start small. All images of a class pull its weights one way, while latents pull every way,
@@ -45,7 +46,7 @@ class Generator(nn.Module):
         classes = classes if conditioning == "vector" else 0
         self.blocks = blocks(config, self.noise_shape[0] * (2 if classes else 1))
         self.classes = ClassVectors(classes, config.latent, CLASS_START) if classes else None
-        self.prior = Prior(config, classes) if config.code_length else None
+        self.prior = Prior(config.code_length, config.latent, classes) if config.code_length else None
         self.levels = Levels() if config.standardise else None
 
     def forward(self, latents: Tensor, labels: Tensor | None = None, codes: Tensor | None = None) -> Tensor:
@@ -155,6 +156,7 @@ FAMILIES = {
     "resnet": _gan(resnet.generator, resnet.discriminator),
     "unet": _image_to_image(unet.UNet, unet.discriminator),
     "lsgan": _image_to_image(lsgan.Shallow, lsgan.discriminator),
+    "painter": Family(Painter, partial(Discriminator, unet.discriminator)),
     "semi": Family(partial(Generator, dcgan.generator, conditioning="none"), Classifier),
     "semi-relu": Family(partial(Generator, dcgan.generator, conditioning="none"), Classifier),
     "ss-dcgan": Family(partial(Generator, published_generator, conditioning="noise"), Classifier),

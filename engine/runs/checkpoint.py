@@ -45,6 +45,7 @@ class Header:
     ranks: int = 1
     sample: tuple[int, ...] = ()  # the checksums of a few images, which tell changed data from other data
     kept: tuple[int, ...] = ()  # checkpoints from before the data changed, which are never removed
+    shapes: tuple[str, ...] = ()  # a painter's `Shape`s, as text
 
     def identity(self) -> str:
         """Returns a hash that tells this model from others, and is the same in its ONNX file."""

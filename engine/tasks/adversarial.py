@@ -137,7 +137,7 @@ class Adversarial(Task):
         labels = self.batches.labels[indices] if self.classes else None
         batch = self.generate(real, labels, self.latents[draw, rows], rows)
         # G aims at each real image if it was told of it. The two are then augmented alike, to be compared.
-        aimed = bool(config.code_length) or (config.paired and config.feature_weight > 0)
+        aimed = bool(config.code_length) or (config.reads != "images" and config.feature_weight > 0)
         real = self._augmented(batch.real, 0, rows)
         fake = self._augmented(batch.fake, 0 if aimed else 1 + draw, rows)
         batch = batch._replace(real=real, fake=fake)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ganforge.base.errors import UserError
+from ganforge.data.images.shapes import Shape
 from ganforge.export.description import Description, OnnxError
 from ganforge.models.info import AnyModel, ModelInfo
 from ganforge.nets.families import FAMILIES
@@ -86,6 +87,7 @@ def as_model(net: nn.Module, header: Header, device: torch.device) -> AnyModel:
     return ModelInfo(
         config.task, header.step, f"torch on {device}", config.size, config.channels, header.classes,
         config.fitting(), config.latent, config.input_channels, header.mean, header.identity(),
+        tuple(map(Shape.from_text, header.shapes)),
     ).model(forward)  # fmt: skip
 
 

@@ -76,7 +76,7 @@ class Task(ABC):
         }
         self.steps = torch.zeros(1, dtype=torch.int64, device=device)
         self.metrics = torch.zeros(len(METRICS), device=device)
-        self._first = data.batches.images[:0]
+        self._first = data.batches.images[:0], data.batches.labels[:0]
         self.allocate()
 
     @abstractmethod
@@ -155,9 +155,13 @@ class Task(ABC):
 
     def first_images(self, count: int) -> Tensor:
         """Returns images in training order. They are kept, since taking them sets a streaming loader back."""
-        if len(self._first) < count:
-            self._first = take(self.batches, 0, count)[0]
-        return self._first[:count]
+        if len(self._first[0]) < count:
+            self._first = take(self.batches, 0, count)
+        return self._first[0][:count]
+
+    def first_labels(self, count: int) -> Tensor:
+        self.first_images(count)
+        return self._first[1][:count]
 
     def tensors(self) -> dict[str, Tensor]:
         """Returns every live tensor that `step` changes, by name."""

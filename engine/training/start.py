@@ -160,7 +160,7 @@ def _first_header(
     return Header(
         config, recipe, source, dataset.fingerprint, dataset.count, cpu_only, ranks=ranks,
         sample=dataset.sample(), classes=_classes(config, dataset),
-        mean=dataset.mean() if config.paired else (),
+        mean=dataset.mean() if config.paired else (), shapes=dataset.shapes,
     )  # fmt: skip
 
 
@@ -203,7 +203,8 @@ def _on_data(run: Run, header: Header, dataset: "Dataset") -> Header:
         say(f"The model from before is kept: --checkpoint {' or '.join(map(str, steps))}")
         # Scores on other data do not compare.
         header = replace(header, lowest=None, kept=tuple(sorted({*header.kept, *steps})))
-    return replace(header, fingerprint=dataset.fingerprint, count=dataset.count, sample=dataset.sample())
+    header = replace(header, fingerprint=dataset.fingerprint, count=dataset.count, sample=dataset.sample())
+    return replace(header, shapes=dataset.shapes)
 
 
 def readable(data: Any) -> "Data":
@@ -265,4 +266,4 @@ def _classes(config: Config, dataset: "Dataset") -> tuple[str, ...]:
             f"{loose:,} of {dataset.count:,} are in none. Move them, or leave them out with "
             "--set exclude=PATTERN, or train a new run with --set conditional=false"
         )
-    return dataset.classes if config.conditional or config.reads == "labelled" else ()
+    return dataset.classes if config.conditional or config.reads in ("labelled", "defects") else ()

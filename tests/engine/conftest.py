@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import numpy as np
@@ -134,6 +135,38 @@ def colouriser(tmp_path_factory, scenes, tiny):
 @pytest.fixture(scope="session")
 def colouriser_file(colouriser, plain_onnx):
     return plain_onnx(ganforge.export(colouriser))
+
+
+@pytest.fixture(scope="session")
+def marked(tmp_path_factory):
+    """Photos with a pale band, in which dark pits and bright scratches are outlined in LabelMe."""
+    root, rng = tmp_path_factory.mktemp("marked"), np.random.default_rng(0)
+    for folder, count in (("train/bad", 6), ("train/good", 2), ("test/bad", 2)):
+        (root / folder).mkdir(parents=True)
+        for number in range(count):
+            photo = rng.integers(80, 96, (96, 128, 3), np.uint8) + np.uint8([20, 10, 0])
+            top, left = rng.integers(10, 60), rng.integers(10, 90)
+            photo[top : top + 24] += 60
+            if "bad" in folder:
+                label, level, width, height = [("pit", 30, 9, 8), ("scratch", 250, 22, 4)][number % 2]
+                photo[top + 8 : top + 8 + height, left : left + width] = level
+                corners = np.array([[0, 0], [1, 0], [1, 1], [0.5, 1.1], [0, 1]]) * (width - 1, height - 1)
+                points = (corners + np.array([left, top + 8])).tolist()
+                shape = {"label": label, "shape_type": "polygon", "points": points}
+                (root / folder / f"{number}.json").write_text(json.dumps({"shapes": [shape]}))
+            Image.fromarray(photo).save(root / folder / f"{number}.png")
+    return root
+
+
+@pytest.fixture(scope="session")
+def painter(tmp_path_factory, marked, tiny):
+    settings = tiny | {"size": 32, "latent": 64, "critic": "none"}
+    return ganforge.train(marked, tmp_path_factory.mktemp("painter"), recipe="paint", steps=4, **settings)
+
+
+@pytest.fixture(scope="session")
+def painter_file(painter, plain_onnx):
+    return plain_onnx(ganforge.export(painter))
 
 
 @pytest.fixture

@@ -68,6 +68,13 @@ def show_retreats():
 
 def write_data(root):
     rng = np.random.default_rng(0)
+    for folder in ("defects/images", "defects/masks"):
+        (root / folder).mkdir(parents=True)
+    for number in range(3):
+        Image.fromarray(rng.integers(0, 256, (64, 64, 3), np.uint8)).save(
+            root / f"defects/images/{number}.png"
+        )
+        Image.fromarray(np.pad(np.ones((8, 8), bool), 28)).save(root / f"defects/masks/{number}.png")
     for folder in ("classes/a", "classes/b", "pairs/input", "pairs/target"):
         (root / folder).mkdir(parents=True)
         for number in range(12):
@@ -87,7 +94,7 @@ def recipes(names, settings):
         write_data(root := Path(scratch))
         os.environ["GANFORGE_CACHE"] = scratch
         for name in names:
-            data = root / ("pairs" if name == "translate" else "classes")
+            data = root / {"translate": "pairs", "paint": "defects"}.get(name, "classes")
             run = ganforge.train(data, root / name, recipe=name, steps=9, **settings)
             before = GPU.nullgpu_replays()
             model = ganforge.load(ganforge.resume(run, steps=10))
@@ -95,6 +102,8 @@ def recipes(names, settings):
                 model.sample(2)
             elif isinstance(model, ganforge.Classifier):
                 ganforge.classify(run, root / "classes/a")
+            elif isinstance(model, ganforge.Painter):
+                ganforge.paint(run, root / "classes/a", root / "painted", count=2)
             else:
                 ganforge.translate(run, root / "pairs/input", root / f"{name}-out")
             plan = Plan.from_json(Run(run).load("last", None)[0].plan)

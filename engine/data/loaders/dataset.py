@@ -24,6 +24,7 @@ from ganforge.data.loaders.stream import SLOTS, StreamedBatches
 from ganforge.data.loaders.subsets import held_out, labelled_rows
 from ganforge.data.sources import JPEGS, Data, Source, checksum, digest, open_source, suffix_of
 from ganforge.data.sources.selection import lot, nfc
+from ganforge.data.sources.views import views
 
 BLOCK_BYTES = 16 << 20  # moved to the device at a time: large enough to spread the cost of a hand-over
 MEAN_IMAGES = 2048
@@ -61,7 +62,7 @@ def choose_loader(
         cause = "fit=patch cuts new patches for every step" if settings.fit == "patch" else over
         raise UserError(f"loader=resident is not possible: {cause}. Set loader=auto.")
     elif loader == "dali" and not source.whole:
-        raise UserError("loader=dali reads neither pairs nor a classifier's images. Set loader=auto.")
+        raise UserError("loader=dali reads no pairs, defects or classifier's images. Set loader=auto.")
     elif loader == "dali" and not has_dali():
         raise UserError(f"loader=dali needs NVIDIA DALI, on Linux: {DALI_CURE}. Or set loader=auto.")
     told = {
@@ -86,6 +87,9 @@ class Dataset:
         self._device, self._say = device, say
         self._workers = settings.workers or cpu_count()
         self._open = ExitStack()
+        self.shapes: tuple[str, ...] = ()  # a painter's
+        if settings.reads == "defects":
+            source, settings, self.shapes = views(source, settings)
         spec, image_bytes = probe(source, settings)
         self._spec = spec
         self.size, self.channels, self.background = spec.size, spec.channels, spec.background

@@ -61,7 +61,7 @@ def _paper(source: Source, spec: ImageSpec, names: Sequence[str]) -> int:
 def probe(source: Source, settings: DataSettings) -> tuple[ImageSpec, int]:
     """Return the spec, resolved from an even sample, and an estimate of one decoded image's bytes."""
     spec = ImageSpec((16, 16), 3, "stretch", "smooth", settings.background, settings.white_level)
-    given = [settings.channels, settings.input_channels if settings.reads == "pairs" else 0]
+    given = [settings.channels, {"pairs": settings.input_channels, "defects": 1}.get(settings.reads, 0)]
     if given[0] == "auto" and (settings.fit == "ink" or settings.reads == "colours"):
         given[0] = 1 if settings.fit == "ink" else 3
     grey = [each == "auto" for each in given]  # as far as has been seen, of the targets and the inputs

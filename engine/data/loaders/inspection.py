@@ -23,6 +23,7 @@ from ganforge.data.loaders.cache import load_pixels
 from ganforge.data.loaders.decoding import decode_all, probe
 from ganforge.data.loaders.subsets import held_out
 from ganforge.data.sources import SHEET, Data, Source, open_source
+from ganforge.data.sources.views import views
 
 SHEET_IMAGES = 144
 TILE = 128
@@ -138,6 +139,8 @@ def _shown(picture: np.ndarray, spec: ImageSpec) -> Image.Image:
 def inspect(data: Data, settings: DataSettings, out: Path | None = None, say: Say = lambda _: None) -> Report:
     """Decode every image. With `out`, a new or empty folder, write each there and add a contact sheet."""
     source = open_source(data, settings, (), say)
+    if settings.reads == "defects":
+        source, settings, _ = views(source, settings)
     spec, image_bytes = probe(source, settings)
     skipped: dict[str, str] = {}
     labels: list[str] = []

@@ -108,4 +108,6 @@ def _about_grids(config: Config) -> str:
     if config.task_spec.model == "generator":
         return "The first images of seed 0."
     layout = "held-out input, target, output" if config.paired else "by class, a labelled image, then guesses"
+    if config.reads == "defects":
+        layout = "a real defect, then three that were painted in its place"
     return f"<b>This page shows images from the training data</b>: {layout}."

@@ -8,7 +8,7 @@ CONFIG = workload.config(size=(16, 16), latent=20, codes=True)
 
 
 def fitted(codes, labels=None, classes=0):
-    prior = Prior(CONFIG, classes)
+    prior = Prior(CONFIG.code_length, CONFIG.latent, classes)
     prior.fit(codes, labels, torch.Generator().manual_seed(0), len(codes))
     return prior
 
@@ -80,6 +80,6 @@ def test_only_small_sets_are_blended_and_then_no_image_has_half_of_a_code():
 
 
 def test_many_views_of_a_few_images_get_one_gaussian():
-    prior = Prior(CONFIG, 0)
+    prior = Prior(CONFIG.code_length, CONFIG.latent, 0)
     prior.fit(5 * normal(30, 12, seed=0).repeat(20, 1), None, torch.Generator().manual_seed(0), 30)
     assert (prior.logits > -100).sum() == 1

@@ -47,14 +47,18 @@ def weights(run, step="last"):
 
 
 @pytest.fixture(scope="module")
-def two_nodes(tmp_path_factory, classes, tiny):
+def two_nodes(tmp_path_factory, classes, marked, tiny):
     """Two torchrun nodes, with a folder and a cache each, go through many runs."""
     root, settings = tmp_path_factory.mktemp("nodes"), {}
     (pairs := root / "pairs").mkdir()
     for number, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (12, 16, 32, 3), np.uint8)):
         Image.fromarray(pixels).save(pairs / f"{number}.png")
     base = tiny | {"data": str(classes), "size": 16, "steps": 4}
-    special = {"colorize": {"encoder": "none"}, "translate": {"data": str(pairs)}}
+    special = {
+        "colorize": {"encoder": "none"},
+        "translate": {"data": str(pairs)},
+        "paint": {"data": str(marked)},
+    }
     settings = {name: base | {"recipe": name} | special.get(name, {}) for name in RECIPES}
     settings["translate"] |= {"pairs": "left-right"}
     settings["semi"] |= {"labels": 4, "confidence": 0, "batch": None}

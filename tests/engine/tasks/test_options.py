@@ -29,6 +29,7 @@ OPTIONS = {
     "resnet-wgan": {"clip": 0.5},
     "colorize": {"encoder": "none"},
     "colorize-lsgan": {},
+    "paint": {"critic": "none"},
     "semi": {"labelled_batch": 2, "flip": True},
     "semi-photos": {"labelled_batch": 2, "adversarial_weight": 0.1},
     "ss-dcgan": {"labelled_batch": 2, "g_updates": 2},

@@ -29,20 +29,21 @@ def pairs(pictures, tmp_path_factory):
 
 @pytest.mark.parametrize("name", [*ganforge.recipes(), pytest.param(AIDED, id="aided")])
 def test_it_resumes_exactly_and_exports_at_an_odd_size(
-    name, classes, pairs, resnet, convnext, tiny, plain_onnx, tmp_path
+    name, classes, pairs, marked, resnet, convnext, tiny, plain_onnx, tmp_path
 ):
     few_labels = {"labels": 4, "labelled_batch": 4, "accumulate": 1}
     special = {
         "defects": {"critic": convnext, "critic_after_images": 10},
         AIDED: {"aid": resnet[0], "aid_after_images": 20},
         "dcgan": {"critic": convnext, "critic_after_images": 10},
+        "paint": {"critic": convnext},
         "colorize": {"encoder": "none"},
         "semi": few_labels,
         "ss-dcgan": few_labels,
         "semi-photos": few_labels | {"encoder": resnet[0]},
     }
     settings = tiny | {"recipe": name, "size": (27, 18), "batch": 5, "accumulate": 2} | special.get(name, {})
-    data = pairs if name == "translate" else classes
+    data = {"translate": pairs, "paint": marked}.get(name, classes)
     whole = ganforge.train(data, tmp_path / "whole", steps=6, **settings)
     broken = ganforge.resume(ganforge.train(data, tmp_path / "broken", steps=3, **settings), steps=6)
     torch.testing.assert_close(Run(broken).load()[1], Run(whole).load()[1], rtol=0, atol=0)
@@ -51,6 +52,11 @@ def test_it_resumes_exactly_and_exports_at_an_odd_size(
     if isinstance(run, ganforge.Classifier):
         assert file.classes == ("a", "b")
         np.testing.assert_allclose(file.classify(images), run.classify(images), atol=1e-4)
+    elif isinstance(run, ganforge.Painter):
+        assert file.classes == ("pit", "scratch")
+        np.testing.assert_allclose(
+            file.paint(images[0]).image.astype(int), run.paint(images[0]).image, atol=1
+        )
     elif isinstance(run, ganforge.Translator):
         assert run.translate(images[0]).shape == (18, 27, 3)
         np.testing.assert_allclose(file.translate(images[0]).astype(int), run.translate(images[0]), atol=1)

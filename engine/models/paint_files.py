@@ -1,0 +1,194 @@
+"""`paint`: photos with new defects, into a folder with their masks, YOLO boxes and COCO annotations."""
+
+import json
+import posixpath
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ganforge.base.errors import UserError
+from ganforge.base.files import create, refuse_taken
+from ganforge.base.limits import cpu_count
+from ganforge.base.pixels import png
+from ganforge.base.pool import ordered_map
+from ganforge.base.terminal import bar, say
+from ganforge.config.data import DataSettings
+from ganforge.data.images import deep
+from ganforge.data.images.decode import damage_refused, open_image
+from ganforge.data.images.defects import Defect
+from ganforge.data.images.regions import regions
+from ganforge.data.sources import Source, inputs, open_source
+from ganforge.data.sources.views import photo_of, union
+from ganforge.models.painter import Painter, Painting
+
+PARTS = ("images", "masks", "labels", "annotations.json", "classes.txt")
+MAX_WORKERS = 4  # each holds one photo
+
+
+class _Photo(NamedTuple):
+    source: Source
+    name: str
+
+    def pixels(self, settings: DataSettings) -> np.ndarray:
+        """Return it at its own size, and in grey or with alpha if it is stored so."""
+        with damage_refused():
+            header = open_image(self.source.read(self.name))
+        grey = header.mode in ("1", "L") or deep.is_grey(header)
+        return photo_of(
+            self.source, self.name, settings, 4 if header.has_transparency_data else 1 if grey else 3
+        )
+
+
+def _photos(paths: list[Path], settings: DataSettings, out: Path) -> list[_Photo]:
+    """Return the photos of these files and folders. They are read as training data is, with their defects."""
+    photos = []
+    for path in paths:
+        if not path.exists():
+            raise UserError(f"{path} does not exist; expected a photo or a folder of photos")
+        if path.resolve() == out.resolve():
+            raise UserError(f"--out is the input folder {path}; choose another")
+        source = open_source(path, settings, (out,), say)
+        if not source.names:
+            raise source.nothing_usable({})
+        if held := sum(source.left_out[split] for split in ("val", "test")):
+            say(f"Held-out photos of {path}, which are not painted: {held:,}")
+        for line in source.remarks([], {}, 5):
+            say(line)
+        photos += [_Photo(source, name) for name in source.names]
+    return photos
+
+
+def _shared_out(
+    photos: list[_Photo], count: int, settings: DataSettings
+) -> Iterator[tuple[int, _Photo, np.ndarray]]:
+    """Yield each of `count` numbers with a photo. One that proves damaged leaves its share to a neighbour."""
+    index, usable, skipped = 0, None, dict[Path, str]()
+    for number, photo in enumerate(photos, 1):
+        end = -(-number * count // len(photos))
+        try:
+            usable = (photo, photo.pixels(settings)) if index < end else usable
+        except UserError as error:
+            skipped[Path(photo.source.title, photo.name)] = str(error)
+            end = count if number == len(photos) else index
+        while usable and index < end:
+            yield index, *usable
+            index += 1
+    inputs.report((), index, skipped)
+
+
+def _given_mask(path: Path) -> np.ndarray:
+    try:
+        with damage_refused():
+            image = deep.upright(open_image(inputs.read(path)))
+            if not (found := regions(image)):
+                raise UserError("it is empty")
+    except UserError as error:
+        raise UserError(f"the mask {path} is unusable ({error})") from None
+    return union(found, image.height, image.width)
+
+
+def _box(defect: Defect) -> tuple[int, int, int, int]:
+    return defect.left, defect.top, defect.mask.shape[1], defect.mask.shape[0]
+
+
+def yolo_line(defect: Defect, category: int, height: int, width: int) -> str:
+    left, top, across, down = _box(defect)
+    shares = (left + across / 2) / width, (top + down / 2) / height, across / width, down / height
+    return f"{category} {' '.join(f'{each:.6f}' for each in shares)}\n"
+
+
+def coco_object(defect: Defect, category: int, height: int, width: int) -> dict[str, Any]:
+    """Return an annotation without its numbers. COCO counts categories from 1, and YOLO from 0."""
+    from pycocotools.mask import encode
+
+    whole = np.zeros((height, width), np.uint8, order="F")
+    whole[defect.top :, defect.left :][: defect.mask.shape[0], : defect.mask.shape[1]] = defect.mask
+    runs = {"size": [height, width], "counts": encode(whole)["counts"].decode()}  # type: ignore[union-attr]
+    area = int(defect.mask.sum())
+    return {
+        "category_id": category + 1,
+        "bbox": _box(defect),
+        "area": area,
+        "iscrowd": 0,
+        "segmentation": runs,
+    }
+
+
+@contextmanager
+def _coco_file(path: Path, classes: list[str]) -> Iterator[Callable[[dict[str, Any], list[Any]], None]]:
+    """Yield a function that adds an image and its objects. The file is whole even after Ctrl-C."""
+    counts = [0, 0]
+
+    def add(image: dict[str, Any], found: list[Any]) -> None:
+        file.write("," * bool(counts[0]) + json.dumps({"id": counts[0] + 1} | image) + "\n")
+        counts[0] += 1
+        for each in found:
+            objects.write(
+                "," * bool(counts[1]) + json.dumps({"id": counts[1] + 1, "image_id": counts[0]} | each)
+            )
+            counts[1] += 1
+
+    categories = [{"id": number, "name": name} for number, name in enumerate(classes, 1)]
+    with path.open("x") as file, tempfile.TemporaryFile("w+", dir=path.parent) as objects:
+        file.write(f'{{"info": {{}}, "categories": {json.dumps(categories)}, "images": [\n')
+        try:
+            yield add
+        finally:
+            file.write('], "annotations": [\n')
+            objects.seek(0)
+            shutil.copyfileobj(objects, file)
+            file.write("]}\n")
+
+
+def paint_files(
+    model: Painter, paths: list[Path], count: int, out: Path, seed: int, class_name: str | None,
+    mask_file: Path | None,
+) -> Path:  # fmt: skip
+    """Write `count` paintings, shared evenly among the photos. Their own defects stay in their labels."""
+    model.check(count, seed, class_name)
+    refuse_taken(*(out / part for part in PARTS))
+    settings = replace(DataSettings(task="paint"), **model.fitting)
+    mask = _given_mask(mask_file) if mask_file else None
+    photos = _photos(paths, settings, out)
+    own = {each.label for source, name in photos for each in source.defects[name]}
+    classes = [*model.classes, *sorted(own - {*model.classes})]
+
+    def jobs() -> Iterator[tuple[str, Painting]]:
+        for index, (source, name), pixels in _shared_out(photos, count, settings):
+            try:
+                defects = source.defects[name]
+                painting = model.paint(pixels, seed, index, class_name=class_name, mask=mask, defects=defects)
+            except UserError as error:
+                using = f" with {mask_file}" if mask_file else ""
+                raise UserError(f"cannot paint {name} of {source.title}{using}: {error}") from None
+            stem = posixpath.splitext(posixpath.basename(name))[0][:50].lstrip(".")
+            yield f"{stem}-seed{seed}-{index:06}", painting
+
+    def write(job: tuple[str, Painting]) -> tuple[dict[str, Any], list[Any]]:
+        stem, painting = job
+        height, width = painting.image.shape[:2]
+        found = [(each, classes.index(each.label), height, width) for each in painting.defects]
+        create(
+            out / "labels" / f"{stem}.txt", "".join(yolo_line(*each) for each in found).encode(), sync=False
+        )
+        create(out / "masks" / f"{stem}.png", png(painting.mask), sync=False)
+        create(
+            out / "images" / f"{stem}.png", png(painting.image), sync=False
+        )  # last, so none lacks its labels
+        return {"file_name": f"{stem}.png", "width": width, "height": height}, [
+            coco_object(*e) for e in found
+        ]
+
+    with ordered_map(write, jobs(), min(cpu_count(), MAX_WORKERS)) as written, bar() as show:
+        create(out / "classes.txt", "".join(" ".join(name.split()) + "\n" for name in classes).encode())
+        with _coco_file(out / "annotations.json", classes) as add:
+            for done, entry in enumerate(written, 1):
+                add(*entry)
+                show(done / count, f"{done:,} of {count:,} images")
+    return out

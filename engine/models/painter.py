@@ -1,0 +1,108 @@
+"""A trained painter, from a run or an ONNX file, behind one torch-free interface."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ganforge.base.errors import UserError
+from ganforge.base.pixels import as_array, as_image, pixels_of
+from ganforge.base.terminal import listed
+from ganforge.data.images.decode import MODES
+from ganforge.data.images.defects import Defect
+from ganforge.data.images.shapes import Shape
+from ganforge.data.sources.views import union
+from ganforge.export.latents import latents
+from ganforge.models.generator import check_draw
+from ganforge.models.placing import Site, cut_out
+
+MOST_DEFECTS = 8  # that are painted on one photo
+MARGIN = 24  # pixels of surface that the network sees around a defect
+MOST_PIXELS = 16_000_000  # of the box around one defect
+
+
+class Painting(NamedTuple):
+    image: np.ndarray  # uint8 [H, W, C]
+    defects: list[Defect]  # those that the photo had, and then the new ones
+
+    @property
+    def mask(self) -> np.ndarray:
+        """All of its defects, as uint8 [H, W] of 0 and 255."""
+        return union(self.defects, *self.image.shape[:2])
+
+
+@dataclass(frozen=True)
+class Painter:
+    # uint8 images [N, H, W, channels] and masks [N, H, W, 1], latents and labels -> images
+    forward: Callable[..., np.ndarray] = field(repr=False)
+    latent: int
+    size: tuple[int, int]  # of its training crops: width, height
+    channels: int
+    step: int
+    backend: str
+    classes: tuple[str, ...]
+    fitting: dict[str, Any]  # the data settings that shaped its training images
+    shapes: tuple[Shape, ...] = field(repr=False)
+
+    def paint(
+        self, image: np.ndarray, seed: int = 0, index: int = 0, *, class_name: str | None = None,
+        mask: np.ndarray | None = None, defects: Sequence[Defect] = (),
+    ) -> Painting:  # fmt: skip
+        """Return a uint8 photo, [H, W] or [H, W, C] of any size, with new defects. Each `index` gives others.
+
+        They lie under a `mask` [H, W] where it is not 0, or else where such defects occur, away from the
+        `defects` that the photo already has.
+        """
+        self.check(index + 1, seed, class_name)
+        image = np.atleast_3d(as_array(image, "images")).copy()
+        if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] not in MODES or not image.size:
+            raise UserError(f"expected a uint8 image, [H, W] or [H, W, C], not {image.dtype} {image.shape}")
+        label = class_name or self.classes[index % len(self.classes)]
+        rng = np.random.default_rng([seed, index])
+        if mask is None:
+            new = self._placed(image, label, defects, rng)
+        elif (mask := as_array(mask, "mask")).shape != image.shape[:2]:
+            given, own = ("x".join(map(str, shape[::-1])) for shape in (mask.shape, image.shape[:2]))
+            raise UserError(f"the mask is {given}, but the photo is {own}")
+        elif not (new := cut_out(label, mask != 0, 0, 0, mask.shape)):
+            raise UserError("the mask is empty")
+        for defect in new:
+            self._draw(image, defect, latents(int(rng.integers(2**32)), range(1), self.latent))
+        return Painting(image, [*defects, *new])
+
+    def check(self, count: int, seed: int, class_name: str | None) -> None:
+        check_draw(count, seed)
+        if class_name is not None and class_name not in self.classes:
+            raise UserError(f"there is no class {class_name!r}; the model has {listed(self.classes)}")
+
+    def _placed(
+        self, image: np.ndarray, label: str, defects: Sequence[Defect], rng: np.random.Generator
+    ) -> list[Defect]:
+        """Return as many defects as a training photo had, each with a new outline and place."""
+        shapes = [each for each in self.shapes if each.label == label]
+        counts = np.array([each.siblings for each in shapes])
+        site, new = Site(image, defects), list[Defect]()
+        for _ in range(min(int(rng.choice(counts, p=1 / counts / (1 / counts).sum())), MOST_DEFECTS)):
+            new += site.place(shapes, rng)
+        return new
+
+    def _draw(self, image: np.ndarray, defect: Defect, latent: np.ndarray) -> None:
+        """Paint one defect into the image. The network runs only on the window around it."""
+        if defect.mask.size > MOST_PIXELS:
+            raise UserError(f"the box around a defect is over the limit of {MOST_PIXELS:,} pixels")
+        (height, width), left, top = (
+            defect.mask.shape,
+            max(defect.left - MARGIN, 0),
+            max(defect.top - MARGIN, 0),
+        )
+        window = image[top : defect.top + height + MARGIN, left : defect.left + width + MARGIN, :3]
+        mask = union([defect._replace(left=defect.left - left, top=defect.top - top)], *window.shape[:2])
+        given = pixels_of(as_image(window).convert(MODES[self.channels]))
+        drawn = self.forward(
+            given[None], mask[None, ..., None], latent, np.array([self.classes.index(defect.label)])
+        )
+        # As a change, it also suits a colour photo under a grey model, and the reverse.
+        change = drawn[0].astype(np.int16) - given
+        change = change.mean(2, keepdims=True).round() if window.shape[2] == 1 else change
+        window[...] = (window + change).clip(0, 255)
