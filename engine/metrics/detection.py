@@ -99,9 +99,9 @@ class Trial:
             image, mask = as_image(photo), as_image(self._mask(photo, defects))
             for take in range(math.ceil(CROPS / count)):
                 anywhere = rng.random(2) * image.size
-                # A defect must lie anywhere in its crop, or the segmenter learns to look in the middle.
+                # Defects stray far from the middle of their crops, or the segmenter learns to look there.
                 centre = (
-                    near(chosen[take % len(chosen)], np.divide(self.size, 2), rng) if chosen else anywhere
+                    near(chosen[take % len(chosen)], np.divide(self.size, 3), rng) if chosen else anywhere
                 )
                 crops.append(np.concatenate(crop(image, mask, centre, self.size, rng), 2))
         return torch.from_numpy(np.stack(crops)).to(self.device)

@@ -14,7 +14,8 @@ from ganforge.runtime.host import seeded
 from ganforge.tasks.augment import DRAWS, augment
 
 WIDTH, STEPS, BATCH, RATE = 16, 600, 16, 5e-3
-CONTRAST = 10
+CONTRAST = 10  # the gain on the fine contrast
+EXPOSURE, CAST = 1.6, 1.05  # the most that all channels, and each one, are scaled by
 BINS, LOGIT_RANGE = 4096, 32  # of the histograms from which precision is read
 
 
@@ -32,6 +33,14 @@ class Segmenter(nn.Module):
         light = logarithm(images.mean(1, keepdim=True))
         both = torch.cat([images, CONTRAST * (light - blurred(light, 2))], 1)
         return self.net(both.contiguous(memory_format=torch.channels_last))[:, 0]
+
+
+def _relit(images: Tensor, draws: Tensor) -> Tensor:
+    """Returns [N, H, W, C] with another saturation, contrast, exposure and colour cast."""
+    spread = 2 * draws[:, None, None, 2:] - 1
+    gain = EXPOSURE ** spread[..., :1] * CAST ** spread[..., 1 : 1 + images.shape[3]]
+    unshifted = torch.cat([draws[:, :2], torch.full_like(draws[:, 2:], 0.5)], 1)
+    return ((augment(images, unshifted, ["mild-colour"]) + 1) * gain - 1).clamp(-1, 1)
 
 
 def trained(sound: Tensor, defective: Sequence[Tensor], seed: int) -> nn.Module:
@@ -52,7 +61,7 @@ def trained(sound: Tensor, defective: Sequence[Tensor], seed: int) -> nn.Module:
         draws = torch.rand(len(crops), DRAWS + 2, generator=rng).to(device)
         for axis in (1, 2):
             crops = torch.where(draws[:, -axis, None, None, None] < 0.5, crops.flip(axis), crops)
-        images = augment(crops[..., :-1] / 127.5 - 1, draws, ["mild-colour"])
+        images = _relit(crops[..., :-1] / 127.5 - 1, draws)
         logits, truth = net(images.permute(0, 3, 1, 2)), (crops[..., -1] > 0).float()
         chances = logits.sigmoid()
         dice = (2 * (chances * truth).sum() + 1) / (chances.sum() + truth.sum() + 1)
