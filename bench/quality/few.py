@@ -42,7 +42,9 @@ def main() -> None:
             near = ndimage.maximum_filter(union(source.defects[name], *photo.shape[:2]), PART + 2 * CLEARANCE)
             if len(corners := np.argwhere(near[PART // 2 : -PART // 2, PART // 2 : -PART // 2] == 0)):
                 top, left = corners[len(corners) // 2]
-                create(args.out / f"train/good/{number}.png", png(photo[top : top + PART, left : left + PART]))
+                create(
+                    args.out / f"train/good/{number}.png", png(photo[top : top + PART, left : left + PART])
+                )
 
 
 if __name__ == "__main__":

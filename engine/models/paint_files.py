@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -23,63 +23,13 @@ from ganforge.data.images import deep
 from ganforge.data.images.decode import damage_refused, open_image
 from ganforge.data.images.defects import Defect
 from ganforge.data.images.regions import regions
-from ganforge.data.sources import Source, inputs, open_source
-from ganforge.data.sources.views import photo_of, union
+from ganforge.data.sources import inputs
+from ganforge.data.sources.surfaces import shared_out, surfaces
+from ganforge.data.sources.views import union
 from ganforge.models.painter import Painter, Painting
 
 PARTS = ("images", "masks", "labels", "annotations.json", "classes.txt")
 MAX_WORKERS = 4  # each holds one photo
-
-
-class _Photo(NamedTuple):
-    source: Source
-    name: str
-
-    def pixels(self, settings: DataSettings) -> np.ndarray:
-        """Return it at its own size, and in grey or with alpha if it is stored so."""
-        with damage_refused():
-            header = open_image(self.source.read(self.name))
-        grey = header.mode in ("1", "L") or deep.is_grey(header)
-        return photo_of(
-            self.source, self.name, settings, 4 if header.has_transparency_data else 1 if grey else 3
-        )
-
-
-def _photos(paths: list[Path], settings: DataSettings, out: Path) -> list[_Photo]:
-    """Return the photos of these files and folders. They are read as training data is, with their defects."""
-    photos = []
-    for path in paths:
-        if not path.exists():
-            raise UserError(f"{path} does not exist; expected a photo or a folder of photos")
-        if path.resolve() == out.resolve():
-            raise UserError(f"--out is the input folder {path}; choose another")
-        source = open_source(path, settings, (out,), say)
-        if not source.names:
-            raise source.nothing_usable({})
-        if held := sum(source.left_out[split] for split in ("val", "test")):
-            say(f"Held-out photos of {path}, which are not painted: {held:,}")
-        for line in source.remarks([], {}, 5):
-            say(line)
-        photos += [_Photo(source, name) for name in source.names]
-    return photos
-
-
-def _shared_out(
-    photos: list[_Photo], count: int, settings: DataSettings
-) -> Iterator[tuple[int, _Photo, np.ndarray]]:
-    """Yield each of `count` numbers with a photo. One that proves damaged leaves its share to a neighbour."""
-    index, usable, skipped = 0, None, dict[Path, str]()
-    for number, photo in enumerate(photos, 1):
-        end = -(-number * count // len(photos))
-        try:
-            usable = (photo, photo.pixels(settings)) if index < end else usable
-        except UserError as error:
-            skipped[Path(photo.source.title, photo.name)] = str(error)
-            end = count if number == len(photos) else index
-        while usable and index < end:
-            yield index, *usable
-            index += 1
-    inputs.report((), index, skipped)
 
 
 def _given_mask(path: Path) -> np.ndarray:
@@ -155,12 +105,12 @@ def paint_files(
     refuse_taken(*(out / part for part in PARTS))
     settings = replace(DataSettings(task="paint"), **model.fitting)
     mask = _given_mask(mask_file) if mask_file else None
-    photos = _photos(paths, settings, out)
+    photos = surfaces(paths, settings, out, say)
     own = {each.label for source, name in photos for each in source.defects[name]}
     classes = [*model.classes, *sorted(own - {*model.classes})]
 
     def jobs() -> Iterator[tuple[str, Painting]]:
-        for index, (source, name), pixels in _shared_out(photos, count, settings):
+        for index, (source, name), pixels in shared_out(photos, count, settings):
             try:
                 defects = source.defects[name]
                 painting = model.paint(pixels, seed, index, class_name=class_name, mask=mask, defects=defects)

@@ -1,7 +1,8 @@
 """A trained painter, from a run or an ONNX file, behind one torch-free interface."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,15 +12,29 @@ from ganforge.base.pixels import as_array, as_image, pixels_of
 from ganforge.base.terminal import listed
 from ganforge.data.images.decode import MODES
 from ganforge.data.images.defects import Defect
+from ganforge.data.images.regions import regions
 from ganforge.data.images.shapes import Shape
 from ganforge.data.sources.views import union
 from ganforge.export.latents import latents
 from ganforge.models.generator import check_draw
-from ganforge.models.placing import Site, cut_out
+from ganforge.models.placing import Site
 
 MOST_DEFECTS = 8  # that are painted on one photo
 MARGIN = 24  # pixels of surface that the network sees around a defect
-MOST_PIXELS = 16_000_000  # of the box around one defect
+TILE, OVERLAP = 512, 128  # a larger window is painted in tiles, which fade into each other
+
+
+def _tiles(length: int) -> Iterator[tuple[slice, np.ndarray]]:
+    """Yield overlapping spans of an axis, each with its weights. At every place those add up to 1."""
+    for start in range(0, max(length - OVERLAP, 1), TILE - OVERLAP):
+        places = np.arange(start, min(start + TILE, length), dtype=np.float32) + 0.5
+        # The fade keeps a margin from both ends, where the network sees only one side.
+        rising, falling = (
+            ((places - edge - MARGIN) / (OVERLAP - 2 * MARGIN)).clip(0, 1)
+            for edge in (start, start + TILE - OVERLAP)
+        )
+        first, last = start == 0, start + TILE >= length
+        yield slice(start, start + TILE), np.maximum(rising, first) - falling * (not last)
 
 
 class Painting(NamedTuple):
@@ -65,7 +80,7 @@ class Painter:
         elif (mask := as_array(mask, "mask")).shape != image.shape[:2]:
             given, own = ("x".join(map(str, shape[::-1])) for shape in (mask.shape, image.shape[:2]))
             raise UserError(f"the mask is {given}, but the photo is {own}")
-        elif not (new := cut_out(label, mask != 0, 0, 0, mask.shape)):
+        elif not (new := [each._replace(label=label) for each in regions(as_image(mask != 0))]):
             raise UserError("the mask is empty")
         for defect in new:
             self._draw(image, defect, latents(int(rng.integers(2**32)), range(1), self.latent))
@@ -88,21 +103,18 @@ class Painter:
         return new
 
     def _draw(self, image: np.ndarray, defect: Defect, latent: np.ndarray) -> None:
-        """Paint one defect into the image. The network runs only on the window around it."""
-        if defect.mask.size > MOST_PIXELS:
-            raise UserError(f"the box around a defect is over the limit of {MOST_PIXELS:,} pixels")
-        (height, width), left, top = (
-            defect.mask.shape,
-            max(defect.left - MARGIN, 0),
-            max(defect.top - MARGIN, 0),
-        )
-        window = image[top : defect.top + height + MARGIN, left : defect.left + width + MARGIN, :3]
+        """Paint one defect into the image. The network runs only on the tiles that it crosses."""
+        left, top = max(defect.left - MARGIN, 0), max(defect.top - MARGIN, 0)
+        bottom, right = np.add((defect.top, defect.left), defect.mask.shape) + MARGIN
+        window, label = image[top:bottom, left:right, :3], np.array([self.classes.index(defect.label)])
         mask = union([defect._replace(left=defect.left - left, top=defect.top - top)], *window.shape[:2])
-        given = pixels_of(as_image(window).convert(MODES[self.channels]))
-        drawn = self.forward(
-            given[None], mask[None, ..., None], latent, np.array([self.classes.index(defect.label)])
-        )
         # As a change, it also suits a colour photo under a grey model, and the reverse.
-        change = drawn[0].astype(np.int16) - given
-        change = change.mean(2, keepdims=True).round() if window.shape[2] == 1 else change
-        window[...] = (window + change).clip(0, 255)
+        changes = np.zeros(window.shape, np.int16)
+        for (rows, down), (columns, across) in product(*map(_tiles, mask.shape)):
+            if mask[rows, columns].any():
+                given = pixels_of(as_image(window[rows, columns]).convert(MODES[self.channels]))
+                drawn = self.forward(given[None], mask[None, rows, columns, None], latent, label)[0]
+                change = (drawn - given.astype(np.float32)) * np.outer(down, across)[..., None]
+                change = change.mean(2, keepdims=True) if window.shape[2] == 1 else change
+                changes[rows, columns] += change.round().astype(np.int16)
+        window[...] = (changes + window).clip(0, 255)

@@ -18,7 +18,7 @@ REACH = 3  # pixels around a mask that may change
 BLACK = 0.2  # is added before the logarithm, of a range of 2, so that noise in the shadows stays small
 FILL_LEVELS = 5
 KEPT_CHROMA = 0.5  # a defect starts with this share of its surface's colour
-STRENGTH = 0.2  # the spread of the logarithm of a new defect's contrast, besides that of the real ones
+STRENGTH = 0.1  # the spread of the logarithm of a new defect's contrast, besides that of the real ones
 RIDGE = 0.003  # a setting with less variance than this hardly moves the code
 NOISE_TILE = 32  # the latent is laid out as a square of this side, at half of the resolution
 PLANES = 16  # that the network takes; a class's vector fills those that are left
@@ -125,5 +125,5 @@ class Painter(nn.Module):
         stacked = torch.cat([each.to(latents.dtype).permute(0, 2, 3, 1) for each in planes], 3)
         drawn = self.net(stacked.permute(0, 3, 1, 2)).float()
         inside = _undertone(fill) + codes[:, :-1] + drawn[:, -1:].sigmoid() * grain
-        painted = x + blurred(mask, 1) * (inside - x) + reach * drawn[:, :-1]
+        painted = x + blurred(mask, 2) * (inside - x) + reach * drawn[:, :-1]
         return painted.clamp(max=1).exp() - (1 + BLACK)

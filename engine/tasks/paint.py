@@ -21,7 +21,7 @@ from ganforge.tasks.shipping import OnnxForm, scenes
 
 PRIOR_IMAGES = 1024  # that the prior is fitted to
 MONITOR_IMAGES = 64
-THUMBNAIL_CELL = 4  # pixels
+THUMBNAIL_CELL = 2  # pixels
 
 
 def _parts(pictures: Tensor) -> tuple[Tensor, Tensor]:

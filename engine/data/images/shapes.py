@@ -17,7 +17,8 @@ from ganforge.data.images.defects import Defect
 
 ZOOM, STRETCH, DEGREES = 1.4, 1.25, 15  # the most that a view or an outline is scaled, stretched and turned
 BEND, CELLS = 0.04, 3  # an outline's grid of cells moves by this share of its size
-RING, RING_POINTS = (5, 24), 96  # the least pixels from and to which the surface is sampled, and how often
+RING_POINTS = 96  # at which the surface around a defect is sampled
+GAP, REACH = 5, (24, 96)  # they lie from so many pixels away to about its own size, within these bounds
 CELL = 3  # pixels that a sample of the surface averages, across and down
 TAPER = 8  # an end that the photo's border cut off narrows over so many of its half-widths
 
@@ -70,9 +71,9 @@ class Shape(NamedTuple):
 
         (height, width), corner = photo.shape[:2], np.array([defect.left, defect.top])
         middle = corner + np.array(defect.mask.shape[::-1]) / 2
-        reach = max(RING[1], int(defect.mask.sum() ** 0.5))
+        reach = min(max(int(defect.mask.sum() ** 0.5), REACH[0]), REACH[1])
         distance = ndimage.distance_transform_edt(~np.pad(defect.mask, reach))
-        around = (distance >= RING[0]) & (distance <= reach)
+        around = (distance >= GAP) & (distance <= reach)
         points = np.argwhere(around)[:, ::-1] + corner - reach + 0.5
         # Near points count for more, and those off the photo for next to nothing.
         weights = (((points > 0) & (points < (width, height))).all(1) + 1e-9) / distance[around]

@@ -178,3 +178,40 @@ def test_the_command_needs_no_torch(painter_file, marked, tmp_path, python):
     script = f"import sys, ganforge.cli; ganforge.cli.app({arguments}, standalone_mode=False)"
     script += "; print('torch' in sys.modules)"
     assert python("-c", script).splitlines() == [f"Wrote 2 images to {tmp_path}", "False"]
+
+
+@pytest.mark.parametrize("size", [(40, 512), (513, 600), (897, 1400)])
+def test_a_long_crack_is_painted_whole_in_tiles_of_bounded_size(model, size):
+    seen = []
+
+    def darken(image, mask, *_):
+        seen.append(image.shape[1:3])
+        return image - (mask > 0) * np.uint8(100)
+
+    rows, columns = np.indices(size)
+    mask = np.abs(rows - columns * size[0] / size[1]) < 3
+    painting = replace(model, forward=darken).paint(np.full((*size, 3), 200, np.uint8), mask=mask)
+    assert np.abs(painting.image[mask] - 100.0).max() <= 2 and (painting.image[~mask] == 200).all()
+    assert np.max(seen) <= 512 and len(seen) < 10
+
+
+def test_each_part_of_a_given_mask_is_a_defect(model):
+    mask = np.zeros((96, 128), np.uint8)
+    mask[10:20, 10:20] = mask[50:55, 100:120] = 1
+    assert [(each.left, each.top) for each in model.paint(surface(), mask=mask).defects] == [
+        (10, 10),
+        (100, 50),
+    ]
+
+
+@pytest.mark.parametrize("given", ["", "images", "images/1.png"])
+def test_a_photos_own_defect_stays_in_its_labels_however_it_is_named(painter_file, tmp_path, given):
+    mask = np.pad(np.ones((6, 6), bool), ((2, 88), (2, 120)))
+    for folder, pixels in (("images", surface()), ("masks", mask)):
+        (tmp_path / "set" / folder).mkdir(parents=True)
+        for number in range(3):
+            Image.fromarray(pixels).save(tmp_path / f"set/{folder}/{number}.png")
+    out = ganforge.paint(painter_file, tmp_path / "set" / given, tmp_path / "out", count=3)
+    written = sorted((out / "masks").iterdir())
+    assert "".join(file.name[0] for file in written) == ("111" if "1" in given else "012")
+    assert all(np.array(Image.open(file))[mask].all() for file in written)
