@@ -33,7 +33,8 @@ OTHERS = {
     "--onnx": "speed.inference",
 }
 LEGEND = """
-spread: half the range of the rounds. parity: the first step against the first row's.
+images/s, ms: training speed and one step's time, as medians of the rounds. spread: half of their range.
+peak MB: the most memory in use. parity: the largest error of the first step, against the first row's.
 x eager, x stock: speed against the first row, and against the fastest stock row (only if all of those ran).
 of peak: the convolutions' FLOPs against the machine's measured rate.
 cold, warm: seconds to the first step, with empty and with filled caches."""

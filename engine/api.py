@@ -16,6 +16,7 @@ from ganforge.config.parsing import parse
 from ganforge.config.recipe import DEFAULT
 from ganforge.config.settings import Settings
 from ganforge.config.tasks import TASKS
+from ganforge.export import page as web
 from ganforge.export.description import PRECISIONS
 from ganforge.export.driver import sees_gpu
 from ganforge.models.classifier import Classifier, Verdict
@@ -295,27 +296,44 @@ def eval(
 
 def export(
     run: str | Path, out: str | Path | None = None, *, precision: str = "fp32",
-    checkpoint: str | int = "best", generator: "bool | nn.Module" = False,
+    checkpoint: str | int = "best", generator: "bool | nn.Module" = False, runtime: str | Path | None = None,
 ) -> Path:  # fmt: skip
     """Write a run's model as one ONNX file, in fp32, fp16 or int8, once it is shown to agree with the run.
 
     Of a classifier's run, `generator=True` writes that network instead. A run of your own networks needs
-    a `generator` like the one that it trained.
+    a `generator` like the one that it trained. An `out` that ends in .html gets a page that runs the model;
+    given onnxruntime-web's folder as `runtime`, that page needs no network.
     """
     if precision not in PRECISIONS:
         raise UserError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
     folder = Run(run)
-    task = folder.load(checkpoint, None)[0].config.task_spec
+    task = (config := folder.load(checkpoint, None)[0].config).task_spec
     stem = "classifier" if task.model == "classifier" and generator is False else "generator"
     stem += "" if precision == "fp32" else f"-{precision}"
     refuse_taken(path := expanded(out) if out else unused(folder.path, stem, ".onnx"))
+    as_page = path.suffix.lower() == ".html"
+    if runtime and not as_page:
+        raise UserError("--runtime goes into a page; give --out FILE.html")
+    if as_page and stem.startswith("classifier") and (config.fit == "ink" or config.resample != "smooth"):
+        raise UserError("a page cannot prepare pictures for fit=ink, or any resample but smooth")
+    dist = _runtime_folder(expanded(runtime)) if runtime else None
     from ganforge.tasks.shipping import as_onnx, restore
 
     made, summary = as_onnx(*restore(folder, checkpoint, generator), precision)
     path = path if out else unused(folder.path, stem, ".onnx")  # another export may have finished meanwhile
-    create(path, made.data)
+    create(path, web.page(made.data, path.stem, dist) if as_page else made.data)
     say(summary)
     return path
+
+
+def _runtime_folder(given: Path) -> Path:
+    for folder in (given, given / "dist"):
+        if all((folder / name).is_file() for name in web.RUNTIME):
+            return folder
+    raise UserError(
+        f"{given} lacks {' or '.join(web.RUNTIME)}. Run `npm install onnxruntime-web@{web.VERSION}`, and "
+        "give node_modules/onnxruntime-web"
+    )
 
 
 def inspect(

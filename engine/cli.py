@@ -287,7 +287,9 @@ def eval(
 @app.command()
 def export(
     run: RunFolder,
-    out: Annotated[str | None, Option(metavar="FILE.onnx", help="[default: a new file in RUN]")] = None,
+    out: Annotated[
+        str | None, Option(metavar="FILE.onnx|FILE.html", help="[default: a new file in RUN]")
+    ] = None,
     precision: Annotated[
         str,
         Option(metavar="fp32|fp16|int8", help="fp16 is half the size; int8 is a quarter, and can be faster."),
@@ -296,10 +298,16 @@ def export(
     generator: Annotated[
         bool, Option("--generator", help="Of a classifier's run, not the classifier.")
     ] = False,
+    runtime: Annotated[str | None, Option(metavar="DIR", help="onnxruntime-web, to embed in a page.")] = None,
 ) -> None:
-    """Write a run's model as one ONNX file."""
-    file = ganforge.export(run, out, precision=precision, checkpoint=checkpoint, generator=generator)
-    _next(file, run, generator)
+    """Write a run's model as one ONNX file, or as a web page that runs it."""
+    file = ganforge.export(
+        run, out, precision=precision, checkpoint=checkpoint, generator=generator, runtime=runtime
+    )
+    if file.suffix.lower() == ".html":
+        _print(f"Next: open {file} in a browser")
+    else:
+        _next(file, run, generator)
 
 
 @app.command()

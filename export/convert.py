@@ -13,12 +13,12 @@ import torch
 from onnxscript import ir
 from torch import Tensor, nn
 
+from ganforge.export import portable
 from ganforge.export.description import Description, OnnxError, sealed
 from ganforge.export.precision import quantized, round_weights
 from ganforge.export.session import Session
 from ganforge.export.transposed import as_products
 
-OPSET = 18
 Batch = Sequence[Tensor]  # one tensor for each input
 # fp32 is held to these at its worst, and a rounded file on average.
 LEVEL_LIMITS = {"fp32": 1, "fp16": 0.5, "int8": 4}
@@ -73,7 +73,7 @@ def _traced(module: nn.Module, description: Description, example: Batch, free: d
                 input_names=list(description.inputs),
                 output_names=list(description.outputs),
                 dynamic_shapes=tuple(dict(free) if each.dim() == 4 else {0: "N"} for each in example),
-                opset_version=OPSET,
+                opset_version=portable.TRACED_OPSET,
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
@@ -95,9 +95,7 @@ def _serialised(model: ir.Model, description: Description) -> bytes:
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info):
         del part.metadata_props[:]  # stack traces, which would ship the paths of this machine
     onnx.helper.set_model_props(proto, description.to_metadata())
-    del proto.opset_import[:]  # the quantiser lists domains that it has not used
-    proto.opset_import.add(domain="", version=OPSET)
-    return sealed(proto.SerializeToString())
+    return sealed(portable.lowered(proto).SerializeToString())
 
 
 def _rates(models: list[bytes], batch: Batch) -> list[float]:

@@ -11,7 +11,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ from torch import Tensor
 
 from . import norm, passes, weight_grad
 from .launch import cdiv, schedule
-from .ops import awaited
+from .ops import awaited, conv_pass_with_grad
 from .replay import beside
 from .shapes import Geometry, Pass, Tail, large_side
 from .tail import Outputs, apply_tail
@@ -217,6 +217,19 @@ def _(x: Tensor, parameters: list[Tensor], running: list[Tensor], settings: list
     return x.new_empty(_blocks(x, parameters, settings, 1)[-1].shape)
 
 
+def _unfused(x: Tensor, parameters: Sequence[Tensor], settings: Sequence[float], groups: int) -> Tensor:
+    """Compute the chain again, differentiable to any order, and leave the running statistics alone."""
+    for block in _blocks(x, parameters, settings, groups):
+        act, job = block.activation, block.job
+        x = conv_pass_with_grad(job.kind, x, block.weight, block.bias, list(astuple(job.g)), True)
+        if block.affine:  # in fp32, since BatchNorm's second derivative overflows fp16
+            parts, (gamma, beta) = x.float().unflatten(0, (groups, -1)), block.affine
+            variance, mean = torch.var_mean(parts, (1, 2, 3), correction=0, keepdim=True)
+            x = ((parts - mean) * (variance + act.eps).rsqrt() * gamma + beta).flatten(0, 1).to(x.dtype)
+        x = x.tanh() if act.tanh else torch.nn.functional.leaky_relu(x, act.slope)
+    return x
+
+
 class TrainingChain(torch.autograd.Function):
     """Links the two training ops. `register_autograd` would refuse one that updates running statistics."""
 
@@ -232,11 +245,15 @@ class TrainingChain(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():  # a second derivative would be silently wrong
-            raise RuntimeError(
-                "fused blocks have first derivatives only: for a gradient penalty, call them with twice=True"
-            )
         x, out, maps, coefficients, *parameters = ctx.saved_tensors
+        if torch.is_grad_enabled():  # under `create_graph`; the fused gradients could not be differentiated
+            needed = ctx.needs_input_grad[3:]
+            inputs = [each.view_as(each) for each in (x, *parameters)]  # a shared weight counts once a use
+            again = _unfused(inputs[0], inputs[1:], ctx.settings, ctx.groups)
+            found = iter(
+                torch.autograd.grad(again, [*itertools.compress(inputs, needed)], grad, create_graph=True)
+            )
+            return None, None, None, *(next(found) if each else None for each in needed)
         of_input = ctx.wanted[0] and awaited(ctx, 0)
         of_parameters = ctx.wanted[1] and any(awaited(ctx, 1 + index) for index in range(len(parameters)))
         grads = chain_backward(

@@ -78,6 +78,9 @@ class _ConvPass(torch.autograd.Function):
         return None, grads.get(first), grads.get(second), bias_grad, None, None
 
 
+conv_pass_with_grad = _ConvPass.apply
+
+
 class _Rectify(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, slope: float) -> Tensor:

@@ -50,11 +50,8 @@ def check(config: Settings) -> None:
         raise UserError("a teacher is the averaged weights; set ema_half_life_images, or teacher=false")
 
 
-def idle(config: Settings, asked: Mapping[str, Any]) -> Iterator[str]:
-    """Yields a remark for each setting that was asked for, but tunes a part that this run does not have.
-
-    They are not refused, since a recipe or a stored run may hold them, and the run is as good without them.
-    """
+def _lacking(config: Settings) -> Iterator[tuple[str, str]]:
+    """Returns each setting that tunes a part that this run does not have, with that part."""
     lacking = {
         "latent vector": (config.paired, ("latent",)),
         "input channels to choose": (config.reads != "pairs", ("input_channels",)),
@@ -75,7 +72,20 @@ def idle(config: Settings, asked: Mapping[str, Any]) -> Iterator[str]:
             ("latent", "smooth", "lr_g", "g_updates", "d_updates", "feature_matching"),
         ),
     }
-    for part, (absent, keys) in lacking.items():
-        for key in keys:
-            if absent and asked.get(key) is not None:
-                yield f"Warning: {key} is not used, because this run has no {part}"
+    return ((key, part) for part, (absent, keys) in lacking.items() if absent for key in keys)
+
+
+def unused(config: Settings) -> set[str]:
+    """Returns the settings that change nothing in this run."""
+    of_others = {key for task in TASKS.values() for key in task.keys} - {*config.task_spec.keys}
+    return of_others | {key for key, _ in _lacking(config)}
+
+
+def idle(config: Settings, asked: Mapping[str, Any]) -> Iterator[str]:
+    """Yields a remark for each setting that was asked for, but tunes a part that this run does not have.
+
+    They are not refused, since a recipe or a stored run may hold them, and the run is as good without them.
+    """
+    for key, part in _lacking(config):
+        if asked.get(key) is not None:
+            yield f"Warning: {key} is not used, because this run has no {part}"

@@ -1,5 +1,6 @@
 """The score that is taken while a paired task trains, on pictures that it never trains on."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ class PairScore(NamedTuple):
     distance: float
     variety: float  # the spread of colour over the targets', or of those features if the targets are grey
     psnr: float
+    input_psnr: float = 0.0  # of the inputs themselves, which a model should beat
 
 
 def triplets(inputs: np.ndarray, targets: np.ndarray, outputs: np.ndarray) -> np.ndarray:
@@ -30,14 +32,16 @@ def triplets(inputs: np.ndarray, targets: np.ndarray, outputs: np.ndarray) -> np
 
 class PairMonitor:
     def __init__(
-        self, inputs: np.ndarray, targets: np.ndarray, mean_colour: np.ndarray, device: torch.device
+        self, inputs: np.ndarray, targets: np.ndarray, baselines: Iterable[np.ndarray], device: torch.device
     ) -> None:
-        """All three are uint8 [N, H, W, C]. `mean_colour` is the baseline that needs no network."""
+        """All are uint8 [N, H, W, C]. The `baselines` need no network: the inputs, and the mean colour."""
+        unchanged, mean_colour = baselines
         self.inputs, self.targets = inputs, targets
         self.features = RandomFeatures(targets.shape[3], device)
         self.length = batch_length(*targets.shape[1:3])
         self.unit = unit_of(self._features(targets))
         self.real, self.truth = self._summary(targets)
+        self.input_psnr = self._summary(unchanged)[1].psnr
         self.floor = np.maximum(self._gaps(*self._summary(mean_colour)), 1)
 
     def _features(self, images: np.ndarray) -> torch.Tensor:
@@ -62,7 +66,8 @@ class PairMonitor:
         features, fidelity = self._summary(self._outputs(model, len(self.inputs)))
         variety = (features.variance / max(self.real.variance, 1e-6)) ** 0.5
         variety = fidelity.spread / self.truth.spread if self.truth.spread > 1 else variety
-        return PairScore(float((self._gaps(features, fidelity) / self.floor).mean()), variety, fidelity.psnr)
+        distance = float((self._gaps(features, fidelity) / self.floor).mean())
+        return PairScore(distance, variety, fidelity.psnr, self.input_psnr)
 
     def grid(self, model: Translator, cells: int) -> np.ndarray:
         count = min(max(cells // 3, 1), len(self.inputs))

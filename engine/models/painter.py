@@ -15,7 +15,7 @@ from ganforge.data.images.defects import Defect
 from ganforge.data.images.regions import regions
 from ganforge.data.images.shapes import Shape
 from ganforge.data.sources.views import union
-from ganforge.export.latents import latents
+from ganforge.export.latents import LIMIT, latents
 from ganforge.models.generator import check_draw
 from ganforge.models.placing import Site
 
@@ -74,16 +74,15 @@ class Painter:
         if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] not in MODES or not image.size:
             raise UserError(f"expected a uint8 image, [H, W] or [H, W, C], not {image.dtype} {image.shape}")
         label = class_name or self.classes[index % len(self.classes)]
-        rng = np.random.default_rng([seed, index])
         if mask is None:
-            new = self._placed(image, label, defects, rng)
+            new = self._placed(image, label, defects, np.random.default_rng([seed, index]))
         elif (mask := as_array(mask, "mask")).shape != image.shape[:2]:
             given, own = ("x".join(map(str, shape[::-1])) for shape in (mask.shape, image.shape[:2]))
             raise UserError(f"the mask is {given}, but the photo is {own}")
         elif not (new := [each._replace(label=label) for each in regions(as_image(mask != 0))]):
             raise UserError("the mask is empty")
-        for defect in new:
-            self._draw(image, defect, latents(int(rng.integers(2**32)), range(1), self.latent))
+        for number, defect in enumerate(new, index * MOST_DEFECTS):
+            self._draw(image, defect, latents(seed, range(number % LIMIT, number % LIMIT + 1), self.latent))
         return Painting(image, [*defects, *new])
 
     def check(self, count: int, seed: int, class_name: str | None) -> None:

@@ -11,15 +11,23 @@ from ganforge.config.settings import Config
 from ganforge.nets.colour import chroma
 
 MAX_ASPECT = 8  # times the training size; a longer panorama is squeezed
-CUDA_REDUCTION = 16  # PyTorch keeps the filter in shared memory, which a steeper one may not fit
 RADIUS = 2  # of the guided filter, in working pixels
 EPSILON = 3e-3  # its regulariser: the variance of an area with no edge
 
 
-def _resized(x: Tensor, size: list[int]) -> Tensor:
-    """Resize as Pillow resized the training images."""
-    steep = x.is_cuda and max(x.shape[2] / size[0], x.shape[3] / size[1]) > CUDA_REDUCTION
-    return F.interpolate(x.cpu() if steep else x, size, mode="bicubic", antialias=True).to(x.device)
+def _bicubic(old: int, new: int, device: torch.device) -> Tensor:
+    """Return the matrix [old, new] of Pillow's antialiased bicubic filter."""
+    sources, targets = (torch.arange(side, device=device).float() + 0.5 for side in (old, new))
+    scale = (sources.amax(0) + 0.5) / (targets.amax(0) + 0.5)
+    x = ((sources[:, None] - targets * scale).abs() / scale.clamp(min=1)).clamp(max=2)
+    weights = torch.where(x < 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2)
+    return weights / weights.sum(0)
+
+
+def _resized(x: Tensor, size: list[int], enlarges: bool = False) -> Tensor:
+    """Resize as Pillow resized the training images, by two products: few runtimes antialias a `Resize`."""
+    down, across = (_bicubic(old, new, x.device) for old, new in zip(x.shape[2:], size, strict=True))
+    return down.T @ (x @ across) if enlarges else down.T @ x @ across
 
 
 def _box_mean(x: Tensor) -> Tensor:
@@ -72,14 +80,14 @@ class AnySize(nn.Module):
         count, height, width, channels = image.shape
         scaled = self.config.fit != "patch"
         # ONNX Runtime would copy a single plane to transpose it, three times over.
-        levels = (
-            image.reshape(count, 1, height, width) if channels == 1 else image.permute(0, 3, 1, 2)
-        ).float()
+        levels = image.float()  # TensorRT takes uint8 only at a graph's ends
+        levels = levels.reshape(count, 1, height, width) if channels == 1 else levels.permute(0, 3, 1, 2)
         small = _resized(levels, self._working_size(height, width)).clamp(0, 255) if scaled else levels
         drawn = self.generator(small := small / 127.5 - 1)
         if self.config.reads == "colours":
-            planes = _guided_colours(levels, small, drawn)
+            planes = [each.reshape(count, height, width, 1) for each in _guided_colours(levels, small, drawn)]
         else:
             drawn = (drawn + 1) * 127.5
-            planes = [_resized(drawn, [height, width]) if scaled else drawn]
-        return torch.cat([(p + 0.5).clamp(0, 255).to(torch.uint8) for p in planes], 1).permute(0, 2, 3, 1)
+            planes = [(_resized(drawn, [height, width], True) if scaled else drawn).permute(0, 2, 3, 1)]
+        # Some runtimes round in a cast, where ONNX truncates.
+        return torch.cat([each.round().clamp(0, 255) for each in planes], 3).to(torch.uint8)

@@ -90,4 +90,4 @@ class Probabilities(nn.Module):
         self.eval()
 
     def forward(self, image: Tensor) -> Tensor:
-        return self.classifier(image.permute(0, 3, 1, 2) / 127.5 - 1)[1][:, :-1].softmax(1)
+        return self.classifier(image.float().permute(0, 3, 1, 2) / 127.5 - 1)[1][:, :-1].softmax(1)

@@ -178,8 +178,8 @@ class Own(Family):
             self.uncapturable = f"the {role} cannot be captured ({why})"
         fast: Any = duplicate(net)
         fast.layout = torch.channels_last
-        if role == "generator" or self.settings.penalty == "none":  # fused blocks have one derivative
-            fast.net = fuse(fast.net)
+        if role == "generator" or self.settings.penalty == "none":  # it would compute them twice
+            fast.net = fuse(fast.net, lambda _: None)
         if why := _fails(lambda: _tried(fast, x, classes)):
             self.notes += (f"the {role} is neither channels-last nor fused: {why}",)
         return net if why else fast

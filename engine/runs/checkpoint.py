@@ -59,6 +59,12 @@ class Header:
             return total - self.step, None
         return None, 60 * (self.config.minutes or 0) - self.seconds
 
+    def progress(self, pace: float) -> tuple[float, float]:
+        """Returns the share of the budget that is spent, and the seconds left if a step takes `pace`."""
+        steps_left, seconds_left = self.left()
+        spent, left = (self.seconds, seconds_left or 0) if steps_left is None else (self.step, steps_left)
+        return spent / (spent + left) if left > 0 else 1.0, left if steps_left is None else left * pace
+
     def finished(self) -> bool:
         return any(left is not None and left <= 0 for left in self.left())
 

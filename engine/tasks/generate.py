@@ -46,7 +46,7 @@ class Pixels(nn.Module):
 
     def forward(self, latent: Tensor, label: Tensor | None = None, **codes: Tensor) -> Tensor:
         levels = (self.generator(latent, label, **codes) + 1) * 127.5
-        return levels.round().clamp(0, 255).to(torch.uint8).permute(0, 2, 3, 1)
+        return levels.round().clamp(0, 255).permute(0, 2, 3, 1).to(torch.uint8)  # TensorRT has no inner uint8
 
 
 def _inputs(header: Header, seed: int, batches: int) -> list[tuple[Tensor, ...]]:

@@ -46,8 +46,9 @@ class Translate(Adversarial):
     def monitor(self, header: Header) -> PairMonitor:
         both = halves(torch.from_numpy(np.stack(self.data.validation)).float(), self.config.channels)
         inputs, targets = (each.round().byte().contiguous().numpy() for each in both)
-        _, mean_colour = untrained(inputs, header.mean, self.config.task).values()
-        return PairMonitor(inputs, targets, mean_colour, self.device)
+        return PairMonitor(
+            inputs, targets, untrained(inputs, header.mean, self.config.task).values(), self.device
+        )
 
     @staticmethod
     def shipped(net: nn.Module, config: Config) -> nn.Module:

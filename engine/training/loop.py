@@ -23,6 +23,7 @@ ROW_SECONDS = 1
 # Each happens at most this often, and as much more rarely as keeps it within its share of the time.
 REVIEW_SECONDS, REVIEW_SHARE = 10, 0.03
 PAGE_SECONDS, PAGE_SHARE = 10, 0.005
+LATEST_PAGE = 60  # seconds, or an open report would take the trainer for dead
 REVIEW_GROWTH = 0.05  # of the run so far: a long run changes slowly, and would fill `samples/`
 
 
@@ -44,6 +45,7 @@ class Loop:
             try:
                 try:
                     recorder.begin(self.header, inherited)
+                    say(f"Watch it in {self.run.report_file}")
                     with terminal.bar() as show:
                         self.loop(recorder, stop, show)
                 except Diverged as what:
@@ -101,8 +103,10 @@ class Loop:
                     recorder.log(self.header, self.metrics)
                     self.row_due = now + max(ROW_SECONDS, now / 1000)  # long runs write more sparsely
             if not done and (began := self.now()) >= self.page_due:
-                recorder.page(self.header, "Training")
-                self.page_due = self.now() + max(PAGE_SECONDS, (self.now() - began) / PAGE_SHARE)
+                recorder.page(self.header, "Training", pace=pace)
+                self.page_due = self.now() + min(
+                    max(PAGE_SECONDS, (self.now() - began) / PAGE_SHARE), LATEST_PAGE
+                )
 
     def advance(self, steps: int, stop: list[int]) -> float:
         """Runs `steps` steps, waits for them once, and returns the seconds that they took."""
@@ -124,10 +128,9 @@ class Loop:
     def status(self, pace: float) -> tuple[float, str]:
         """Returns the share of the budget that is spent, and the progress bar's text."""
         header, metrics = self.header, self.metrics
-        steps_left, seconds_left = header.left()
-        spent, left = (header.seconds, seconds_left or 0) if steps_left is None else (header.step, steps_left)
-        return spent / (spent + max(left, 0)), (
+        share, seconds_left = header.progress(pace)
+        return share, (
             f"step {header.step:,}  {header.config.batch / pace:,.0f} images/s  "
-            f"{clock(left if steps_left is None else left * pace)} left  "
+            f"{clock(seconds_left)} left  "
             f"D {metrics['loss_d']:.2f}  G {metrics['loss_g']:.2f}"
         )

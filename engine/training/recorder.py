@@ -43,6 +43,7 @@ class Recorder:
         self.best_redrawn: float = redrawn[-1] if redrawn else 1.0  # step 0 has no score, and is no refuge
         self.interim: set[int] = set()  # checkpoints that were written only for being the best
         self.drawn = max(run.grids(), default=0)  # the step of the latest grid
+        self.extra_grid = -1  # that of the latest which was drawn only for being the best
         self.alert: str | None = None
         self.cost = 0.0  # seconds, of the latest review
         self.board: Board | None = None
@@ -96,6 +97,12 @@ class Recorder:
         every = header.config.grid_every_steps
         if last or header.step >= GRID_GROWTH * self.drawn or (every and header.step % every == 0):
             self.draw(header, model)
+        elif self.best == header.step:  # the report always shows it, but only the latest such grid stays
+            due, passed = self.drawn, self.run.grids().get(self.extra_grid)
+            self.draw(header, model)
+            self.drawn, self.extra_grid = due, header.step
+            if passed:
+                passed.unlink(missing_ok=True)
         known = self.alert
         self.alert = ranking.collapse(score, self.lowest, self.best, header.finished(), self.best_redrawn)
         if self.alert and (not known or header.finished()):
@@ -127,9 +134,9 @@ class Recorder:
         if self.board:
             self.board.draw(model.step, grid)
 
-    def page(self, header: Header, state: str, alert: str | None = None) -> None:
+    def page(self, header: Header, state: str, alert: str | None = None, pace: float | None = None) -> None:
         if self.run.saved():
-            page.write(self.run, header, self.best, state, alert or self.alert)
+            page.write(self.run, header, self.best, state, alert or self.alert, pace)
 
     def close(self) -> None:
         if self.board:

@@ -208,6 +208,11 @@ def _on_data(run: Run, header: Header, dataset: "Dataset") -> Header:
 
 
 def readable(data: Any) -> "Data":
+    if any(each.__module__.startswith("torch.utils.data") for each in type(data).__mro__):
+        raise UserError(
+            f"a torch {type(data).__name__} is not taken as data; give the folder of its images, or an "
+            "array [N, H, W, C]"
+        )
     return data if isinstance(data, str | os.PathLike) else as_array(data, "images")
 
 

@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -7,6 +8,13 @@ from PIL import Image
 
 import ganforge
 
+# Of the operators that TensorRT's parser imports, those that our graphs have a use for.
+TENSORRT_TAKES = (
+    "Abs Add And ArgMax AveragePool Cast Clip Concat Constant ConstantOfShape Conv ConvTranspose Div Equal "
+    "Exp Expand Flatten Gather GatherND Gemm Greater Identity LeakyRelu Less Log MatMul Max MaxPool Min Mod "
+    "Mul Neg Pad Range ReduceMax ReduceMean ReduceMin ReduceSum Relu Reshape Resize Round Shape Sigmoid "
+    "Slice Softmax Split Squeeze Sub Tanh Transpose Unsqueeze Where"
+)
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 
 
@@ -57,6 +65,52 @@ def plain_onnx():
         assert {each.domain for each in (*model.graph.node, *model.opset_import)} == {""}
         assert not {node.op_type for node in model.graph.node} & {"BatchNormalization", "ReduceL2", "Dropout"}
         return path
+
+    return checked
+
+
+@pytest.fixture(scope="session")
+def elsewhere():
+    """Passes a file that OpenVINO, and at a fixed size OpenCV 4, run as ONNX Runtime does.
+
+    It must also keep the rules by which TensorRT's parser refuses a graph.
+    """
+    import cv2
+    import onnx
+
+    from ganforge.export.session import Session
+
+    sys.modules["openvino.tools.ovc"] = None  # its converter, which is not needed, starts telemetry
+    import openvino
+
+    def checked(path):
+        model = onnx.shape_inference.infer_shapes(onnx.load(path))
+        assert model.opset_import[0].version == 15
+        assert {node.op_type for node in model.graph.node} <= {*TENSORRT_TAKES.split()}
+        inner = (each for each in model.graph.value_info if each.name != model.graph.output[0].name)
+        assert not [each.name for each in inner if each.type.tensor_type.elem_type == onnx.TensorProto.UINT8]
+        session, rng = Session(path, "cpu"), np.random.default_rng(0)
+        any_size = "H" in session.inputs.get("image", ())
+        core, exact = openvino.Core(), {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
+        compiled = core.compile_model(core.read_model(path), "CPU", exact)
+        for count, sides in ((2, {"H": 150, "W": 201}), (1, {"H": 13, "W": 9})):
+            draw = {
+                "latent": lambda shape: rng.standard_normal(shape, np.float32),
+                "label": lambda shape: rng.integers(0, 2, shape),
+                "image": lambda shape: rng.integers(0, 256, shape, np.uint8),
+                "mask": lambda shape: np.uint8(255) * (rng.random(shape) < 0.02),
+            }
+            inputs = {
+                k: draw[k]([count, *(sides.get(n, n) for n in shape)]) for k, shape in session.inputs.items()
+            }
+            wanted = session(*inputs.values())
+            limit = 2 if wanted.dtype == np.uint8 else 1e-3
+            np.testing.assert_allclose(compiled(inputs)[0].astype(float), wanted, atol=limit)
+            if not any_size:
+                net = cv2.dnn.readNetFromONNX(path)
+                for name, value in inputs.items():
+                    net.setInput(cv2.Mat(value.astype(np.float32), wrap_channels=False), name)
+                np.testing.assert_allclose(net.forward().reshape(wanted.shape), wanted, atol=limit)
 
     return checked
 

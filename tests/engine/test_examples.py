@@ -82,8 +82,8 @@ def test_the_web_page(browser, site, classed, trained, exported, colouriser_file
         return io.BytesIO(base64.b64decode(page.evaluate("picture.toDataURL()").partition(",")[2]))
 
     page.goto(site)
-    page.fill("#seed", str(SEED))
     page.set_input_files("#file", file)
+    page.fill("#seed", str(SEED))
     assert_shows(canvas(f"Seed {SEED}, image 0, <b>x"), expected(run, 0, 0))
     page.select_option("#label", "永")
     page.fill("#position", "2.5")
@@ -98,8 +98,16 @@ def test_the_web_page(browser, site, classed, trained, exported, colouriser_file
     drawn = np.array(Image.open(canvas(f"Seed {SEED}, image 3, <b>x")), int)[..., :1]
     assert small.name == "generator-int8.onnx" and np.abs(drawn - expected(run, 3, 0)).mean() < 4
     page.set_input_files("#file", colouriser_file)
-    page.get_by_text("this file is not a generator").wait_for()
-    assert all(event.startswith(site) for event in events), events
+    page.get_by_text("Choose a picture.").wait_for()
+
+    page.set_input_files("#file", exported)
+    canvas(f"Seed {SEED}, image 3")
+    page.fill("#seed", "-1")
+    page.get_by_text("A seed is a whole number").wait_for()
+    assert all(event.removeprefix("blob:").startswith(site) for event in events), events
+    page.set_input_files("#file", {"name": "cut.onnx", "mimeType": "", "buffer": exported.read_bytes()[:999]})
+    page.get_by_text("it is damaged").wait_for()
+    assert page.is_hidden("#picture") and page.is_hidden("#seed") and "onnx" not in page.inner_text("h1")
 
 
 def test_own_networks(pictures, tmp_path, capsys):

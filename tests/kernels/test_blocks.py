@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from ganforge.kernels import BlockChain, ConvBlock, ConvBNLeakyReLU, ConvTransposeBNReLU, chain, passes
+from ganforge.kernels import BlockChain, ConvBlock, ConvBNLeakyReLU, ConvTransposeBNReLU, chain, fuse, passes
 from ganforge.kernels.launch import Schedule, chip_of, scheduled
 from ganforge.kernels.tiles import candidates
 
@@ -179,11 +179,37 @@ def test_ops_keep_their_contracts(kernel_device):
     torch.library.opcheck(chain.chain_backward, backward, test_utils=checks)
 
 
-def test_second_derivatives_are_refused(kernel_device):
-    fused, _ = pair(CASES["up"][0], kernel_device)
-    x = inputs(CASES["up"][1], kernel_device).half().requires_grad_()
-    with pytest.raises(RuntimeError, match="first derivatives only"):
-        torch.autograd.grad(fused(x).sum(), x, create_graph=True)
+@pytest.mark.parametrize("kernels", ["triton", "cpu"])
+def test_a_gradient_penalty_through_fused_blocks_is_that_of_the_plain_layers(
+    kernel_device, kernel_dtype, kernels
+):
+    def make():
+        last = ConvBlock(nn.Conv2d(8, 3, 3, 1, 1), nn.Tanh())
+        return BlockChain(ConvBNLeakyReLU(8, 8), ConvTransposeBNReLU(8, 8), last)
+
+    def penalised(module, x):
+        out = module(x := x.clone().requires_grad_(), 2)
+        (slope,) = torch.autograd.grad(out.square().sum(), x, create_graph=True)
+        (slope.float().square().mean() / 16).backward()
+        return (
+            {"dx": slope} | {n: p.grad for n, p in module.named_parameters()} | dict(module.named_buffers())
+        )
+
+    device, dtype = (kernel_device, kernel_dtype) if kernels == "triton" else ("cpu", torch.float32)
+    (fused, plain), x = pair(make, device), inputs((4, 8, 4, 4), device)
+    fused.kernels = kernels
+    assert_near(penalised(fused, x.to(dtype)), penalised(plain, x.double()), dtype, slack=3)
+
+
+def test_fuse_says_what_it_fused_and_why_it_left_the_rest(capsys):
+    hooked, grouped = nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 3, groups=2)
+    hooked.register_forward_hook(lambda *_: None)
+    row = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), hooked, grouped)
+    fuse(nn.ModuleDict({"row": row, "loose": nn.Conv2d(4, 4, 1)}))
+    lines = capsys.readouterr().err.splitlines()
+    assert lines[0] == "Fused row.0: Conv2d + BatchNorm2d + ReLU" and len(lines) == 4
+    for line, cause in zip(lines[1:], ("row.3: it has hooks", "no groups", "loose: its parent"), strict=True):
+        assert line.startswith("Left") and cause in line
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ def test_it_trains_resumes_exports_and_is_evaluated(tiny, small_dino, tmp_path, 
     assert drawn.mean() > 170  # only if both the step and the shipped form are the new task's
     np.testing.assert_allclose(ganforge.load(file).sample(8), drawn, atol=1)
     assert ganforge.eval(file, bright, count=10, features=str(small_dino)).generated == 10
-    assert "Finished at step 150" in (run / "report.html").read_text()
+    assert "Finished</b> at step 150" in (run / "report.html").read_text()
 
     monkeypatch.delitem(TASKS, "negatives")
     with pytest.raises(ganforge.UserError, match="there is no task 'negatives'"):

@@ -59,7 +59,7 @@ def test_streaming_trains_the_same_weights_and_the_report_says_what_it_shows(pai
     settings = tiny | {"size": 32, "latent": 64, "critic": "none", "loader": "cache"}
     streamed = ganforge.train(marked, tmp_path, recipe="paint", steps=4, **settings)
     torch.testing.assert_close(Run(streamed).load()[1], Run(painter).load()[1], rtol=0, atol=0)
-    assert "a real defect, then three that were painted" in Run(painter).report_file.read_text()
+    assert "each with three that were painted" in Run(painter).report_file.read_text()
 
 
 def test_grey_photos_with_boxes_alone_train_a_grey_painter_that_another_run_continues(tiny, tmp_path):

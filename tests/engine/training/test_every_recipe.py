@@ -29,7 +29,7 @@ def pairs(pictures, tmp_path_factory):
 
 @pytest.mark.parametrize("name", [*ganforge.recipes(), pytest.param(AIDED, id="aided")])
 def test_it_resumes_exactly_and_exports_at_an_odd_size(
-    name, classes, pairs, marked, resnet, convnext, tiny, plain_onnx, tmp_path
+    name, classes, pairs, marked, resnet, convnext, tiny, plain_onnx, elsewhere, tmp_path
 ):
     few_labels = {"labels": 4, "labelled_batch": 4, "accumulate": 1}
     special = {
@@ -47,7 +47,8 @@ def test_it_resumes_exactly_and_exports_at_an_odd_size(
     whole = ganforge.train(data, tmp_path / "whole", steps=6, **settings)
     broken = ganforge.resume(ganforge.train(data, tmp_path / "broken", steps=3, **settings), steps=6)
     torch.testing.assert_close(Run(broken).load()[1], Run(whole).load()[1], rtol=0, atol=0)
-    run, file = ganforge.load(whole), ganforge.load(plain_onnx(ganforge.export(whole)))
+    run, file = ganforge.load(whole), ganforge.load(path := plain_onnx(ganforge.export(whole)))
+    elsewhere(path)
     images = np.random.default_rng(0).integers(0, 256, (3, 18, 27, 3), np.uint8)
     if isinstance(run, ganforge.Classifier):
         assert file.classes == ("a", "b")
@@ -123,3 +124,8 @@ def test_with_no_network_a_recipe_trains_unaided_and_says_so(
     ):
         with pytest.raises(UserError, match=message):
             ganforge.train(pictures, tmp_path / "other", recipe=AIDED, aid=name, steps=1, **tiny)
+
+
+def test_a_torch_dataset_is_refused_by_its_name(tmp_path):
+    with pytest.raises(UserError, match="a torch TensorDataset is not taken as data"):
+        ganforge.train(torch.utils.data.TensorDataset(torch.zeros(4, 3, 8, 8)), tmp_path)
