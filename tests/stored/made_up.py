@@ -51,6 +51,9 @@ def write_images(root, task):
             coarse = pixels(f"{folder}{number}", 4, 4, 3)
             Image.fromarray(coarse.repeat(4, 0).repeat(4, 1)).save(path := root / folder / f"{number}.bmp")
             os.utime(path, (1e9, 1e9))
+            if task == "paint":
+                shape = {"label": folder, "points": [[3, 4], [11, 2 + number], [6, 13]]}
+                path.with_suffix(".json").write_text(json.dumps({"shapes": [shape]}))
     return root
 
 

@@ -52,6 +52,7 @@ RUNS = {
     "own": (4, "dcgan", dict(width=None)),
     "semi-photos": (6, "semi-photos", LABELS),
     "critic": (7, "dcgan", dict(critic_after_images=12, latent=12)),
+    "paint": (8, "paint", dict(critic="none", latent=12)),
 }
 # From format 4, these runs have further files: a name, and how it is exported.
 VARIANTS = {
@@ -64,6 +65,8 @@ def outputs(model):
     """Return what a model of any kind gives for fixed inputs."""
     if hasattr(model, "classify"):
         return model.classify(made_up.pixels("inputs", 3, 16, 16, 3))
+    if hasattr(model, "paint"):
+        return model.paint(made_up.pixels("surface", 13, 18, 3), mask=np.eye(13, 18)).image
     if hasattr(model, "translate"):
         return model.translate(made_up.pixels("input", 13, 18, 3))
     return model.sample(2, seed=1)

@@ -65,7 +65,7 @@ def _translator(header: Header) -> Contents:
 
 def _classifier(header: Header) -> Contents:
     def percent(title: str, note: str, key: str) -> Chart:
-        return Chart(title, note, [Line("%", (key,), lambda share: 100 * share)])
+        return Chart(title, note, [Line("percent", (key,), lambda share: 100 * share)])
 
     warning = "It trains on these, so new images will do worse: `ganforge eval` gives the error on those."
     charts = [
@@ -84,7 +84,7 @@ def _classifier(header: Header) -> Contents:
 
 def _painter(header: Header) -> Contents:
     about = "Real defects, each with three that were painted in its place."
-    return Contents(about, [QUALITY, *ADVERSARIAL, SPEED], columns=("Real", *["Painted"] * 3))
+    return Contents(about, [QUALITY, *ADVERSARIAL, SPEED], columns=("Real", *["New"] * 3))
 
 
 def contents(header: Header) -> Contents:
