@@ -86,4 +86,4 @@ class Precision:
     def average(self) -> float:
         counts = self.counts[::-1]
         precision = counts[:, 1].cumsum() / np.maximum(counts.sum(1).cumsum(), 1)
-        return float(precision @ counts[:, 1] / max(counts[:, 1].sum(), 1))
+        return float(precision @ counts[:, 1] / max(int(counts[:, 1].sum()), 1))

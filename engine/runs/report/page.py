@@ -4,6 +4,7 @@ import base64
 import io
 import re
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
 from html import escape
@@ -70,7 +71,7 @@ def _drawable(values: list[Any]) -> bool:
 
 def _series(rows: list[dict[str, Any]], line: Line) -> Series:
     """Rows that lack a key, or hold no finite number under it, are left out."""
-    found = ([row.get(key) for key in ("step", *line.keys)] for row in rows)
+    found: Iterable[list[Any]] = ([row.get(key) for key in ("step", *line.keys)] for row in rows)
     return [(step, line.value(*values)) for step, *values in filter(_drawable, found)]
 
 
