@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ganforge.nets.augment import DRAWS, augment
 from ganforge.nets.hourglass import Hourglass
 from ganforge.nets.layers import fold
 from ganforge.nets.painter import blurred, logarithm
 from ganforge.runtime.host import seeded
-from ganforge.tasks.augment import DRAWS, augment
 
 WIDTH, STEPS, BATCH, RATE = 16, 600, 16, 5e-3
 CONTRAST = 10  # the gain on the fine contrast

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.utils import parametrize
 
 from ganforge.data.loaders.batches import Batches, take
-from ganforge.tasks.augment import DRAWS, WARP_DRAWS, augment, draw_warps, warp
+from ganforge.nets.augment import DRAWS, WARP_DRAWS, augment, draw_warps, warp
 from ganforge.tasks.losses import LOSSES, penalty
 from ganforge.tasks.task import LOSS_G, Task
 

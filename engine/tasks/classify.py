@@ -14,9 +14,9 @@ from ganforge.metrics import accuracy
 from ganforge.metrics.class_monitor import ClassMonitor
 from ganforge.metrics.monitor import FEWEST, MOST, PIXELS
 from ganforge.models.generator import batch_length
+from ganforge.nets.augment import DRAWS, WARP_DRAWS, augment, draw_warps, warp
 from ganforge.nets.classifiers import Probabilities
 from ganforge.runs.checkpoint import GENERATOR, Header
-from ganforge.tasks.augment import DRAWS, WARP_DRAWS, augment, draw_warps, warp
 from ganforge.tasks.shipping import OnnxForm, scenes
 from ganforge.tasks.task import LOSS_D, LOSS_G, Task, Variant
 

@@ -16,13 +16,13 @@ from ganforge.export.latents import latents as seeded_latents
 from ganforge.metrics import sets
 from ganforge.metrics.monitor import Monitor
 from ganforge.models.generator import Codec, batch_length
+from ganforge.nets.augment import WARP_DRAWS, draw_warps
 from ganforge.nets.codes import blending, turn
 from ganforge.nets.families import discriminator
 from ganforge.runs.checkpoint import Header
 from ganforge.runs.folder import Run
 from ganforge.runtime.host import true_fp32
 from ganforge.tasks.adversarial import Adversarial, Batch
-from ganforge.tasks.augment import WARP_DRAWS, draw_warps
 from ganforge.tasks.losses import energy
 from ganforge.tasks.shipping import OnnxForm
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from ganforge.tasks.augment import DRAWS, augment, warp
+from ganforge.nets.augment import DRAWS, augment, warp
 
 KINDS = ("colour", "shift", "cutout")
 
