@@ -25,9 +25,19 @@ def _bicubic(old: int, new: int, device: torch.device) -> Tensor:
 
 
 def _resized(x: Tensor, size: list[int], enlarges: bool = False) -> Tensor:
-    """Resize as Pillow resized the training images, by two products: few runtimes antialias a `Resize`."""
-    down, across = (_bicubic(old, new, x.device) for old, new in zip(x.shape[2:], size, strict=True))
-    return down.T @ (x @ across) if enlarges else down.T @ x @ across
+    """Resize [N, H, W, C] as Pillow resized the training images. Few runtimes antialias a `Resize`.
+
+    Of its two products, the one for rows needs no transposing, so that one meets the larger image.
+    """
+    down, across = (_bicubic(old, new, x.device) for old, new in zip(x.shape[1:3], size, strict=True))
+
+    def rows(x: Tensor) -> Tensor:
+        return (down.T @ x.flatten(2)).unflatten(2, x.shape[2:])
+
+    def columns(x: Tensor) -> Tensor:
+        return (x.transpose(2, 3) @ across).transpose(2, 3)
+
+    return rows(columns(x)) if enlarges else columns(rows(x))
 
 
 def _box_mean(x: Tensor) -> Tensor:
@@ -77,17 +87,15 @@ class AnySize(nn.Module):
         return [torch.sym_min(torch.sym_max(trained, scaled), longest * trained) for trained, scaled in sides]
 
     def forward(self, image: Tensor) -> Tensor:
-        count, height, width, channels = image.shape
+        count, height, width, _ = image.shape
         scaled = self.config.fit != "patch"
-        # ONNX Runtime would copy a single plane to transpose it, three times over.
         levels = image.float()  # TensorRT takes uint8 only at a graph's ends
-        levels = levels.reshape(count, 1, height, width) if channels == 1 else levels.permute(0, 3, 1, 2)
         small = _resized(levels, self._working_size(height, width)).clamp(0, 255) if scaled else levels
-        drawn = self.generator(small := small / 127.5 - 1)
-        if self.config.reads == "colours":
-            planes = [each.reshape(count, height, width, 1) for each in _guided_colours(levels, small, drawn)]
+        drawn = self.generator(small := small.permute(0, 3, 1, 2) / 127.5 - 1)
+        if self.config.reads == "colours":  # ONNX Runtime would copy a single plane to transpose it
+            planes = _guided_colours(levels.reshape(count, 1, height, width), small, drawn)
+            levels = torch.cat([each.reshape(count, height, width, 1) for each in planes], 3)
         else:
-            drawn = (drawn + 1) * 127.5
-            planes = [(_resized(drawn, [height, width], True) if scaled else drawn).permute(0, 2, 3, 1)]
-        # Some runtimes round in a cast, where ONNX truncates.
-        return torch.cat([each.round().clamp(0, 255) for each in planes], 3).to(torch.uint8)
+            levels = (drawn.permute(0, 2, 3, 1) + 1) * 127.5
+            levels = _resized(levels, [height, width], enlarges=True) if scaled else levels
+        return levels.round().clamp(0, 255).to(torch.uint8)
