@@ -98,9 +98,10 @@ class Painter(nn.Module):
 
     def fit(self, codes: Tensor, settings: Tensor, labels: Tensor, rng: torch.Generator) -> None:
         """Fits how real codes follow their settings, by ridge regression, and the prior to what is left."""
+        codes, settings, labels = codes.cpu(), settings.cpu(), labels.cpu()
         alike = F.normalize((labels[:, None] == labels).float(), p=1)
         x, y = (each - alike @ each for each in (settings, codes))  # within classes, which differ in both
-        ridge = RIDGE * len(x) * torch.eye(x.shape[1], device=x.device)
+        ridge = RIDGE * len(x) * torch.eye(x.shape[1])
         self.trend.copy_(trend := torch.linalg.solve(x.T @ x + ridge, x.T @ y))
         self.prior.fit(codes - settings @ trend, labels, rng, len(codes))
 

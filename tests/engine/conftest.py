@@ -13,7 +13,7 @@ TENSORRT_TAKES = (
     "Abs Add And ArgMax AveragePool Cast Clip Concat Constant ConstantOfShape Conv ConvTranspose Div Equal "
     "Exp Expand Flatten Gather GatherND Gemm Greater Identity LeakyRelu Less Log MatMul Max MaxPool Min Mod "
     "Mul Neg Pad Range ReduceMax ReduceMean ReduceMin ReduceSum Relu Reshape Resize Round Shape Sigmoid "
-    "Slice Softmax Split Squeeze Sub Tanh Transpose Unsqueeze Where"
+    "Slice Softmax Split Squeeze Sub Tanh Transpose Unsqueeze Where Pow Reciprocal Sqrt"
 )
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 

@@ -68,13 +68,13 @@ def show_retreats():
 
 def write_data(root):
     rng = np.random.default_rng(0)
-    for folder in ("defects/images", "defects/masks"):
+    for folder in ("marked/images", "marked/masks"):
         (root / folder).mkdir(parents=True)
     for number in range(3):
         Image.fromarray(rng.integers(0, 256, (64, 64, 3), np.uint8)).save(
-            root / f"defects/images/{number}.png"
+            root / f"marked/images/{number}.png"
         )
-        Image.fromarray(np.pad(np.ones((8, 8), bool), 28)).save(root / f"defects/masks/{number}.png")
+        Image.fromarray(np.pad(np.ones((8, 8), bool), 28)).save(root / f"marked/masks/{number}.png")
     for folder in ("classes/a", "classes/b", "pairs/input", "pairs/target"):
         (root / folder).mkdir(parents=True)
         for number in range(12):
@@ -94,7 +94,7 @@ def recipes(names, settings):
         write_data(root := Path(scratch))
         os.environ["GANFORGE_CACHE"] = scratch
         for name in names:
-            data = root / {"translate": "pairs", "paint": "defects"}.get(name, "classes")
+            data = root / {"translate": "pairs", "paint": "marked"}.get(name, "classes")
             run = ganforge.train(data, root / name, recipe=name, steps=9, **settings)
             before = GPU.nullgpu_replays()
             model = ganforge.load(ganforge.resume(run, steps=10))

@@ -99,7 +99,7 @@ def test_plain_photos_are_not_taken_for_pairs(user):
     with pytest.raises(UserError, match="set pairs=left-right"):
         user.open(task="translate")
     assert user.open(task="translate", pairs="left-right").count == 2
-    with pytest.raises(UserError, match="reads neither pairs"):
+    with pytest.raises(UserError, match="reads no pairs"):
         user.open(task="translate", pairs="left-right", loader="dali")
 
 
