@@ -17,8 +17,9 @@ from scipy import ndimage
 from ganforge.base.files import create
 from ganforge.base.pixels import png
 from ganforge.config.data import DataSettings
+from ganforge.data.images.defects import union
 from ganforge.data.sources import open_source
-from ganforge.data.sources.views import photo_of, union
+from ganforge.data.sources.views import photo_of
 
 PART, CLEARANCE = 96, 8  # pixels: the side of a clean part, and its least distance from a defect
 

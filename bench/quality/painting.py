@@ -15,9 +15,8 @@ from PIL import Image, ImageFilter
 import ganforge
 from ganforge.base.pixels import as_image, pixels_of
 from ganforge.config.data import DataSettings
-from ganforge.data.images.defects import Defect
+from ganforge.data.images.defects import Defect, union
 from ganforge.data.sources import open_source
-from ganforge.data.sources.views import union
 from ganforge.metrics.detection import COUNT, Paint, Trial
 from ganforge.models.painter import Painter, Painting
 from ganforge.models.placing import cut_out

@@ -16,10 +16,10 @@ from ganforge.base.pixels import as_image, png, sheet
 from ganforge.base.terminal import bar
 from ganforge.config.data import DataSettings
 from ganforge.data.images.decode import Size
-from ganforge.data.images.defects import Defect
+from ganforge.data.images.defects import Defect, union
 from ganforge.data.sources import Source, checksum, open_source
 from ganforge.data.sources.selection import spread
-from ganforge.data.sources.views import crop, near, no_defects, photo_of, union
+from ganforge.data.sources.views import crop, near, no_defects, photo_of
 from ganforge.metrics import segmenter
 from ganforge.models.generator import check_draw
 from ganforge.models.painter import Painter, Painting

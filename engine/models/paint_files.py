@@ -21,11 +21,10 @@ from ganforge.base.terminal import bar, say
 from ganforge.config.data import DataSettings
 from ganforge.data.images import deep
 from ganforge.data.images.decode import damage_refused, open_image
-from ganforge.data.images.defects import Defect
+from ganforge.data.images.defects import Defect, union
 from ganforge.data.images.regions import regions
 from ganforge.data.sources import inputs
 from ganforge.data.sources.surfaces import shared_out, surfaces
-from ganforge.data.sources.views import union
 from ganforge.models.painter import Painter, Painting
 
 PARTS = ("images", "masks", "labels", "annotations.json", "classes.txt")

@@ -11,13 +11,13 @@ from ganforge.base.errors import UserError
 from ganforge.base.pixels import as_array, as_image, pixels_of
 from ganforge.base.terminal import listed
 from ganforge.data.images.decode import MODES
-from ganforge.data.images.defects import Defect
+from ganforge.data.images.defects import Defect, union
 from ganforge.data.images.regions import regions
 from ganforge.data.images.shapes import Shape
-from ganforge.data.sources.views import union
 from ganforge.export.latents import LIMIT, latents
 from ganforge.models.generator import check_draw
 from ganforge.models.placing import Site
+from ganforge.models.translator import one_image
 
 MOST_DEFECTS = 8  # that are painted on one photo
 MARGIN = 24  # pixels of surface that the network sees around a defect
@@ -70,9 +70,7 @@ class Painter:
         `defects` that the photo already has.
         """
         self.check(index + 1, seed, class_name)
-        image = np.atleast_3d(as_array(image, "images")).copy()
-        if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] not in MODES or not image.size:
-            raise UserError(f"expected a uint8 image, [H, W] or [H, W, C], not {image.dtype} {image.shape}")
+        image = one_image(image).copy()
         label = class_name or self.classes[index % len(self.classes)]
         if mask is None:
             new = self._placed(image, label, defects, np.random.default_rng([seed, index]))

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ganforge.data.images.defects import Defect, tight
+from ganforge.data.images.defects import Defect, tight, union
 from ganforge.data.images.shapes import Shape, coarse, random_map, sampled
-from ganforge.data.sources.views import union
 
 TRIES, PLACES = 4, 1024  # maps of an outline that are tried, and places for each
 CHOICES = 2  # it takes any of so many best ones

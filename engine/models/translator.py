@@ -13,6 +13,14 @@ from ganforge.data.images.decode import MODES, ImageSpec, viewed
 NATIVE_PIXELS = 50_000_000  # for a model trained on patches, whose network runs on every pixel
 
 
+def one_image(given: np.ndarray) -> np.ndarray:
+    """Return a caller's image as uint8 [H, W, C], or refuse it."""
+    image = np.atleast_3d(as_array(given, "images"))
+    if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] not in MODES or not image.size:
+        raise UserError(f"expected a uint8 image, [H, W] or [H, W, C], not {image.dtype} {image.shape}")
+    return image
+
+
 @dataclass(frozen=True)
 class Translator:
     forward: Callable[[np.ndarray], np.ndarray]  # uint8 [N, H, W, input_channels] -> [N, H, W, channels]
@@ -28,9 +36,7 @@ class Translator:
 
     def translate(self, image: np.ndarray) -> np.ndarray:
         """Return uint8 [H, W, channels] for uint8 [H, W] or [H, W, C] of any size."""
-        image = np.atleast_3d(as_array(image, "images"))
-        if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] not in MODES or not image.size:
-            raise UserError(f"expected a uint8 image, [H, W] or [H, W, C], not {image.dtype} {image.shape}")
+        image = one_image(image)
         if self.fitting["fit"] == "patch" and image.shape[0] * image.shape[1] > NATIVE_PIXELS:
             raise UserError(f"over the limit of {NATIVE_PIXELS:,} pixels for a model trained on patches")
         if image.shape[2] != self.input_channels:

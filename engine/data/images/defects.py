@@ -1,6 +1,7 @@
 """One defect on a photo, however it was annotated."""
 
 import zlib
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,14 @@ def tight(label: str, left: int, top: int, mask: np.ndarray) -> list[Defect]:
         return []
     inside = mask[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
     return [Defect(label, left + columns[0], top + rows[0], inside.astype(bool, order="C"))]
+
+
+def union(defects: Iterable[Defect], height: int, width: int) -> np.ndarray:
+    """Return a photo's mask: uint8 [H, W], which is 255 on these defects."""
+    mask = np.zeros((height, width), np.uint8)
+    for each in defects:
+        mask[each.top :, each.left :][: each.mask.shape[0], : each.mask.shape[1]][each.mask] = 255
+    return mask
 
 
 def signature(defect: Defect) -> tuple[object, ...]:

@@ -15,7 +15,7 @@ from ganforge.base.errors import UserError
 from ganforge.base.pixels import as_image, pixels_of
 from ganforge.config.data import DataSettings
 from ganforge.data.images.decode import ImageSpec, Pair, Size, has_colour, viewed
-from ganforge.data.images.defects import Defect
+from ganforge.data.images.defects import Defect, union
 from ganforge.data.images.shapes import Shape, random_map
 from ganforge.data.sources.selection import spread
 from ganforge.data.sources.source import Source, checksum, digest
@@ -29,14 +29,6 @@ def photo_of(source: Source, name: str, settings: DataSettings, channels: int) -
     """Return a photo at its own size, as uint8 [H, W, channels]."""
     spec = ImageSpec((1, 1), channels, "patch", "smooth", settings.background, settings.white_level)
     return pixels_of(viewed(source.read(name), spec, False)[0])
-
-
-def union(defects: Iterable[Defect], height: int, width: int) -> np.ndarray:
-    """Return a photo's mask: uint8 [H, W], which is 255 on these defects."""
-    mask = np.zeros((height, width), np.uint8)
-    for each in defects:
-        mask[each.top :, each.left :][: each.mask.shape[0], : each.mask.shape[1]][each.mask] = 255
-    return mask
 
 
 def near(defect: Defect, reach: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -10,7 +10,7 @@ from PIL import Image
 import ganforge
 from ganforge import UserError
 from ganforge.config.data import DataSettings
-from ganforge.data.images.defects import Defect
+from ganforge.data.images.defects import Defect, union
 from ganforge.data.sources import views
 from ganforge.metrics import detection, segmenter
 from ganforge.nets.painter import erased, filled
@@ -42,7 +42,7 @@ def test_a_crop_holds_its_defect_under_its_mask_and_nothing_from_off_the_photo(s
     rng = np.random.default_rng(seed)
     height, width = rng.integers(20, 200, 2)
     defect = Defect("", rng.integers(width - 9), rng.integers(height - 9), np.ones((10, 10), bool))
-    mask = views.union([defect], height, width)
+    mask = union([defect], height, width)
     centre = views.near(defect, np.array([8, 8]), rng)
     photo, marked = views.crop(Image.fromarray(mask // 2 + 100), Image.fromarray(mask), centre, (32, 32), rng)
     assert marked.any() and photo.min() > 60
